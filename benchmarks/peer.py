@@ -1,0 +1,116 @@
+"""Times one other trainer, in a process of its own because Liger and Unsloth patch transformers.
+
+Prints a JSON list with an entry for each `--setting RECOMPUTE:EXAMPLES_PER_MICRO_BATCH`.
+"""
+
+import argparse
+import json
+import os
+import statistics
+import time
+from pathlib import Path
+from typing import Any
+
+PROJECTIONS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+ADAPTER: dict[str, Any] = {"r": 16, "lora_alpha": 32, "target_modules": PROJECTIONS}
+
+
+def load_unsloth(folder: str, length: int) -> tuple[Any, Any]:
+    os.environ["UNSLOTH_DISABLE_STATISTICS"] = "1"
+    from unsloth import FastLanguageModel
+
+    model, _ = FastLanguageModel.from_pretrained(folder, max_seq_length=length, load_in_4bit=True)
+    model = FastLanguageModel.get_peft_model(model, use_gradient_checkpointing="unsloth", **ADAPTER)
+    return model, lambda on: FastLanguageModel.for_training(model, use_gradient_checkpointing=on)
+
+
+def load_stock(folder: str, liger: bool, device_map: Any) -> tuple[Any, Any]:
+    import torch
+    from peft import LoraConfig, get_peft_model
+    from transformers import AutoModelForCausalLM, BitsAndBytesConfig
+
+    if liger:
+        from liger_kernel.transformers import apply_liger_kernel_to_llama
+
+        apply_liger_kernel_to_llama()
+    nf4 = BitsAndBytesConfig(
+        load_in_4bit=True,
+        bnb_4bit_quant_type="nf4",
+        bnb_4bit_use_double_quant=True,
+        bnb_4bit_compute_dtype=torch.bfloat16,
+    )
+    base = AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.bfloat16, quantization_config=nf4, device_map=device_map
+    )
+    # 16-bit adapters spare peft a float32 copy of every input: its fastest setting.
+    model = get_peft_model(base, LoraConfig(task_type="CAUSAL_LM", **ADAPTER), autocast_adapter_dtype=False)
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            parameter.data = parameter.data.bfloat16()
+
+    def set_recompute(on: bool) -> None:
+        if on:
+            base.gradient_checkpointing_enable({"use_reentrant": False})
+        else:
+            base.gradient_checkpointing_disable()
+
+    return model.train(), set_recompute
+
+
+def time_steps(model: Any, rows: list[list[int]], batch_size: int, per_micro_batch: int) -> Any:
+    import torch
+
+    optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], fused=True)
+    torch.cuda.reset_peak_memory_stats()
+    seconds = []
+    for step in torch.tensor(rows, device="cuda").split(batch_size):
+        start = time.perf_counter()
+        for ids in step.split(per_micro_batch):
+            with torch.autocast("cuda", torch.bfloat16):
+                loss = model(input_ids=ids, labels=ids, use_cache=False).loss
+            (loss * len(ids) / batch_size).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        for card in range(torch.cuda.device_count()):
+            torch.cuda.synchronize(card)
+        seconds.append(time.perf_counter() - start)
+    rates = [batch_size * len(rows[0]) / each for each in seconds[1:]]
+    return {
+        "tokens_per_second": statistics.median(rates),
+        "spread": [min(rates), max(rates)],
+        "peak_bytes": torch.cuda.max_memory_allocated(),
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("trainer", choices=["transformers", "device_map", "liger", "unsloth"])
+    parser.add_argument("model")
+    parser.add_argument("rows", type=Path)
+    parser.add_argument("--batch_size", type=int, required=True)
+    parser.add_argument("--setting", action="append", required=True)
+    args = parser.parse_args()
+
+    rows = [json.loads(line)["input_ids"] for line in args.rows.read_text().splitlines()]
+    if args.trainer == "unsloth":
+        model, set_recompute = load_unsloth(args.model, len(rows[0]))
+    else:
+        device_map = "balanced" if args.trainer == "device_map" else {"": 0}
+        model, set_recompute = load_stock(args.model, args.trainer == "liger", device_map)
+    results = []
+    for setting in args.setting:
+        recompute, per_micro_batch = setting.split(":")
+        set_recompute(recompute == "full")
+        results.append(
+            {
+                "trainer": args.trainer,
+                "recompute": recompute,
+                "micro_batch_tokens": int(per_micro_batch) * len(rows[0]),
+                **time_steps(model, rows, args.batch_size, int(per_micro_batch)),
+            }
+        )
+    print(json.dumps(results))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,57 @@
+"""Model shapes and synthetic rows for the benchmarks."""
+
+import json
+import random
+from pathlib import Path
+from typing import Any
+
+from tokenizers import Tokenizer, models
+from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerFast
+
+# layers, hidden, MLP, heads, key heads, vocabulary
+SHAPES = {
+    "70b": (80, 8192, 28672, 64, 8, 128256),
+    "8b": (32, 4096, 14336, 32, 8, 128256),
+    "wide-vocabulary": (42, 3584, 14336, 28, 7, 256000),
+    "1b": (16, 2048, 8192, 32, 8, 128256),
+    "small": (16, 512, 1536, 8, 4, 2048),
+    "heavy-head": (8, 512, 1536, 8, 4, 20000),
+}
+
+
+def write_config(folder: Path, shape: str, **changes: Any) -> Path:
+    """A model folder that holds only config.json, which is enough for random_weights."""
+    keys = (
+        "num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads",
+        "num_key_value_heads", "vocab_size",
+    )  # fmt: skip
+    settings = dict(zip(keys, SHAPES[shape], strict=True)) | changes
+    LlamaConfig(
+        architectures=["LlamaForCausalLM"],
+        max_position_embeddings=16384,
+        dtype="bfloat16",
+        **settings,
+    ).save_pretrained(folder)
+    return folder
+
+
+def write_checkpoint(folder: Path, shape: str, device: str, **changes: Any) -> Path:
+    """A whole model with random weights and a token tokenizer, for trainers that need files."""
+    import torch
+
+    config = LlamaConfig.from_pretrained(write_config(folder, shape, **changes))
+    with torch.device(device):
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    model.save_pretrained(folder, max_shard_size="2GB")
+    special = {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>", "pad_token": "<pad>"}
+    words = models.WordLevel({word: i for i, word in enumerate(special.values())}, "<unk>")
+    PreTrainedTokenizerFast(tokenizer_object=Tokenizer(words), **special).save_pretrained(folder)
+    return folder
+
+
+def write_rows(file: Path, num_rows: int, length: int, shape: str) -> Path:
+    """Tokenised rows of random ids, every token supervised."""
+    draw, ids = random.Random(0), range(4, SHAPES[shape][-1])
+    rows = ({"input_ids": draw.choices(ids, k=length)} for _ in range(num_rows))
+    file.write_text("".join(f"{json.dumps(row)}\n" for row in rows))
+    return file

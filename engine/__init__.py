@@ -1,0 +1,1 @@
+"""stagetune: pipeline-parallel LoRA and QLoRA training on DeepSpeed."""

@@ -1,0 +1,1 @@
+"""What users run. Each command reads top to bottom."""

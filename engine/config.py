@@ -1,0 +1,163 @@
+"""Every option, typed and documented once. The help text and the option reference come from here."""
+
+import math
+import re
+from dataclasses import dataclass, field, fields
+from typing import Any, Literal
+
+from .errors import UserError
+
+Schedule = Literal["auto", "naive", "gpipe", "1f1b", "interleaved", "v"]
+LearningRateCurve = Literal["cosine", "linear", "constant", "constant_with_warmup"]
+
+DEFAULT_BATCH_SIZE = 32
+
+
+def _option(group: str, default: Any, text: str, least: float | None = None) -> Any:
+    metadata = {"group": group, "help": text, "least": least}
+    if isinstance(default, list):
+        return field(default_factory=default.copy, metadata=metadata)
+    return field(default=default, metadata=metadata)
+
+
+# fmt: off
+@dataclass
+class Options:
+    """The options of `train`. They mean the same in every other command."""
+
+    model_name_or_path: str | None = _option(
+        "Inputs", None, "A folder or a Hub name of a Llama model in safetensors.")
+    model_revision: str | None = _option(
+        "Inputs", None, "The Hub branch, tag or commit of the model.")
+    dataset_name: str | None = _option(
+        "Inputs", None, "A JSON or JSON Lines file, a folder of them, or a Hub name.")
+    output_dir: str | None = _option(
+        "Inputs", None, "Where the run is written; runs/MODEL-DATASET if not given.")
+    trust_remote_code: bool = _option(
+        "Inputs", False, "Run tokenizer code that comes with the model.")
+
+    quantization: Literal["nf4", "fp4", "int8", "none"] = _option(
+        "Weights", "nf4", "How the decoder layers' frozen matrices are stored.")
+    dtype: Literal["auto", "bfloat16", "float16", "float32"] = _option(
+        "Weights", "auto", "The type of activations and matmuls. auto is bfloat16, or float16 "
+        "where a card lacks it, or float32 on the CPU.")
+    random_weights: bool = _option(
+        "Weights", False, "Build the model from config.json alone, to time it. Saves no adapter.")
+
+    lora_r: int = _option("Adapter", 16, "The adapters' rank.", least=1)
+    lora_alpha: float = _option(
+        "Adapter", 32, "An adapter's output is scaled by lora_alpha / lora_r.", least=0)
+    lora_dropout: float = _option(
+        "Adapter", 0.0, "The share of an adapter's inputs that is dropped.", least=0)
+    lora_target_modules: list[str] = _option(
+        "Adapter", ["all-linear"], "The linear layers to adapt, such as q_proj v_proj.")
+    init_adapter: str | None = _option(
+        "Adapter", None, "A peft folder to start from. Its settings replace the four above.")
+
+    max_length: int = _option(
+        "Data", 2048, "Longer examples are cut, and plain text is split into windows.", least=2)
+    shuffle: bool = _option("Data", True, "Visit the examples in a new order in each epoch.")
+    seed: int = _option(
+        "Data", 42, "Decides the order, the validation split, new adapters and dropout.", least=0)
+    train_on_inputs: bool = _option("Data", False, "Supervise prompts as well as answers.")
+    val_set_size: float = _option(
+        "Data", 0, "Rows held out for validation; below 1, their share of all rows.", least=0)
+
+    batch_size: int | None = _option(
+        "Step", None, f"Examples per step over all GPUs; {DEFAULT_BATCH_SIZE} if not given.",
+        least=1)
+    per_device_train_batch_size: int | None = _option(
+        "Step", None, "In place of batch_size: a step is this x gradient_accumulation_steps x the "
+        "number of GPUs.", least=1)
+    gradient_accumulation_steps: int | None = _option(
+        "Step", None, "See per_device_train_batch_size. Whichever is not given counts as 1.",
+        least=1)
+    micro_batch_tokens: int | Literal["auto"] = _option(
+        "Step", "auto", "The most tokens in a micro-batch. A longer example runs alone.", least=1)
+
+    optim: Literal["adamw", "sgd"] = _option(
+        "Optimizer", "adamw", "The optimizer; sgd has no momentum.")
+    learning_rate: float = _option("Optimizer", 2e-4, "The peak learning rate.", least=0)
+    lr_scheduler_type: LearningRateCurve = _option(
+        "Optimizer", "cosine", "The learning rate's curve, as in transformers.")
+    warmup_steps: float = _option(
+        "Optimizer", 0.03, "Steps of warm-up; below 1, their share of the run.", least=0)
+    weight_decay: float = _option("Optimizer", 0.0, "Weight decay on the adapters.", least=0)
+    max_grad_norm: float = _option(
+        "Optimizer", 1.0, "Clip the whole model's gradient to this norm; 0 does not clip.", least=0)
+    num_train_epochs: float = _option("Optimizer", 3, "Passes over the data.", least=0)
+    max_steps: int | None = _option(
+        "Optimizer", None, "The run's length in steps. Wins over num_train_epochs.", least=1)
+
+    num_stages: int | Literal["auto"] = _option(
+        "Layout", "auto", "GPUs in a pipeline. The other GPUs form replicas of it.", least=1)
+    schedule: Schedule = _option(
+        "Layout", "auto", "The order of work. interleaved and v put two chunks on each GPU.")
+    partition: str = _option(
+        "Layout", "auto", "Decoder layers per chunk in model order, such as 19,13; or a "
+        "partitioner: auto, uniform, bytes, time, minmax, search, or module:function.")
+    device_map: str | dict[str, int | str] | None = _option(
+        "Layout", None, "A transformers device map, or a file that holds one, in place of partition.")
+    max_memory: str | dict[int | str, str | int] | None = _option(
+        "Layout", None, "The memory to use of each GPU, CUDA context included: 22GiB, or "
+        "22GiB,10GiB, or a transformers map. What is free, if not given.")
+    recompute: Literal["auto", "none", "full"] = _option(
+        "Layout", "auto", "Which layers drop their activations and compute them again for the "
+        "backward pass. auto picks as few as fit.")
+    profile: str | None = _option(
+        "Layout", None, "A profile.json of an earlier run, whose timings the planner then uses.")
+
+    logging_steps: int = _option(
+        "Cadence", 1, "Steps between lines of progress and of metrics.jsonl.", least=1)
+    eval_steps: int | None = _option(
+        "Cadence", None, "Steps between validations; each epoch if not given.", least=1)
+    trace: str | None = _option(
+        "Cadence", None, "Write a Perfetto trace to this file: of the last step, or for plan, of "
+        "the simulated one.")
+    # fmt: on
+
+    def __post_init__(self) -> None:
+        for option in fields(self):
+            value, least = getattr(self, option.name), option.metadata["least"]
+            is_number = least is not None and isinstance(value, int | float)
+            if is_number and not least <= value < math.inf:
+                raise UserError(f"{option.name} must be at least {least}, not {value}.")
+        for name in ("val_set_size", "warmup_steps"):
+            if (value := getattr(self, name)) > 1 and value % 1:
+                raise UserError(f"{name} must be a whole number or a share below 1, not {value}.")
+        if self.lora_dropout >= 1:
+            raise UserError(f"lora_dropout must be below 1, not {self.lora_dropout}.")
+        if not self.num_train_epochs and not self.max_steps:
+            raise UserError("num_train_epochs must be above 0.")
+        if self.batch_size and (
+            self.per_device_train_batch_size or self.gradient_accumulation_steps
+        ):
+            raise UserError(
+                "Give batch_size, or per_device_train_batch_size and gradient_accumulation_steps, "
+                "but not both."
+            )
+        self.lora_target_modules = re.findall(r"[^\s,]+", " ".join(self.lora_target_modules))
+        if not self.lora_target_modules:
+            raise UserError("lora_target_modules is empty; name linear layers, or all-linear.")
+
+    def examples_per_step(self, num_gpus: int) -> int:
+        per_device, repeats = self.per_device_train_batch_size, self.gradient_accumulation_steps
+        if per_device or repeats:
+            return (per_device or 1) * (repeats or 1) * num_gpus
+        return self.batch_size or DEFAULT_BATCH_SIZE
+
+
+@dataclass
+class PlanOptions(Options):
+    """The options of `plan`."""
+
+    gpus: str | None = _option(
+        "Plan", None, "The cards to plan for, such as rtx3090,rtx3090 or 8xa100. If not given, "
+        "those of the profile, or else this machine's."
+    )
+    json: bool = _option("Plan", False, "Print the plan as JSON.")
+
+
+def count_or_share(value: float, total: int) -> int:
+    """Reads an option that is a count from 1 up, and a share of `total` below that."""
+    return int(value) if value >= 1 else math.ceil(round(value * total, 9))

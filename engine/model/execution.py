@@ -1,0 +1,97 @@
+"""Runs a stock decoder layer on a packed row: compiled or not, keeping or recomputing."""
+
+import logging
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import (
+    CheckpointPolicy,
+    checkpoint,
+    create_selective_checkpoint_contexts,
+)
+
+from ..kernels.attention import attention
+from ..kernels.matmul import frozen_matmul
+from .row import Row
+
+
+def _call(
+    fused: bool,
+    layer: Any,
+    hidden: Tensor,
+    rotary_table: Tensor,
+    positions: Tensor,
+    dropout_keys: Tensor,
+    bounds: Tensor,
+    host_bounds: Tensor,
+) -> Any:
+    cos, sin = rotary_table[:, None, positions]
+    if layer.lora_dropout.share:
+        layer.lora_dropout.token_keys = dropout_keys if layer.training else None
+    output = layer(
+        hidden,
+        attention_mask=None,
+        position_embeddings=(cos, sin),
+        bounds=bounds,
+        host_bounds=host_bounds,
+        fused=fused,
+    )
+    if layer.lora_dropout.share:
+        layer.lora_dropout.token_keys = None
+    return output
+
+
+def _policy(kept: tuple[str, ...], context: Any, operator: Any, *_: Any, **__: Any) -> Any:
+    return CheckpointPolicy.MUST_SAVE if str(operator) in kept else CheckpointPolicy.MUST_RECOMPUTE
+
+
+def _keeping(*operators: Any) -> Any:
+    """A checkpoint context that keeps the outputs of these operators, and nothing else."""
+    names = tuple(map(str, operators))
+    context: Any = partial(create_selective_checkpoint_contexts, partial(_policy, names))
+    context.cache_hash = repr(names)  # torch caches a graph only if its context has this, and pickles
+    return context
+
+
+# Even a layer that keeps its activations redoes the elementwise work, which fuses into backward
+# kernels at almost no cost. One that keeps nothing still skips its last matmul, whose output no
+# gradient needs.
+_KEEP = _keeping(frozen_matmul, attention)
+_RECOMPUTE = _keeping()
+
+
+def _fast_call(recompute: bool, layer: nn.Module, *tensors: Tensor) -> Any:
+    if not torch.is_grad_enabled():
+        return _call(True, layer, *tensors)
+    context = _RECOMPUTE if recompute else _KEEP
+    return checkpoint(_call, True, layer, *tensors, use_reentrant=False, context_fn=context)
+
+
+@cache
+def _compiled() -> Callable[..., Tensor]:
+    # Stock attention, dropout and the stacked linears set state that they undo before the layer returns.
+    torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint = True
+    # Layers share their graphs; only layers whose adapters differ in shape add more.
+    torch._dynamo.config.recompile_limit = 256
+    # The kernels' autograd functions are traced whole, so graphs that hold them are safe to cache.
+    torch._functorch.config.autograd_cache_allow_custom_autograd_functions = True
+    logging.getLogger("torch._higher_order_ops.wrap").setLevel(logging.ERROR)  # advice on context_fn
+    return torch.compile(_fast_call, fullgraph=True, dynamic=False)
+
+
+def run_layer(
+    layer: nn.Module, hidden: Tensor, rotary_table: Tensor, row: Row, fast: bool, recompute: bool
+) -> Any:
+    """The layer's output for `hidden`, (1, tokens, width)."""
+    integers = (row.positions, row.dropout_keys, row.bounds, row.host_bounds)
+    if fast:
+        # One graph serves every row length and every number of examples.
+        torch._dynamo.mark_dynamic(hidden, 1)
+        for tensor in integers:
+            torch._dynamo.mark_dynamic(tensor, 0)
+        return _compiled()(recompute, layer, hidden, rotary_table, *integers)
+    call: Any = partial(checkpoint, _call, use_reentrant=False) if recompute else _call
+    return call(False, layer, hidden, rotary_table, *integers)

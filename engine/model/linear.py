@@ -1,0 +1,116 @@
+"""What stands in for the stock layer's linear layers."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from ..kernels.dropout import dropout
+from ..kernels.formats import FORMATS
+from ..kernels.matmul import Stack, can_fold, lora_matmul
+
+
+class Dropout:
+    """What a layer's adapters share: the rate, and during a training call, the row's keys."""
+
+    def __init__(self, share: float) -> None:
+        self.share = share
+        self.token_keys: Tensor | None = None
+
+
+class Lora(nn.Module):
+    """The float32 adapter of the linear layer at `path`."""
+
+    channel_keys: Tensor
+
+    def __init__(self, path: str, a: Tensor, b: Tensor, scale: float, channel_keys: Tensor) -> None:
+        super().__init__()
+        self.register_buffer("channel_keys", channel_keys, persistent=False)
+        self.path, self.scale = path, scale
+        self.a, self.b = nn.Parameter(a), nn.Parameter(b)
+
+
+class StackedLinear(nn.Module):
+    """One or more frozen linear layers that read the same input, each with or without an adapter.
+
+    It takes the first member's place and computes all of them. Each `Sibling` then hands out its
+    share when the stock layer calls it.
+    """
+
+    adapters: Any
+    bias: Tensor | None
+
+    def __init__(
+        self,
+        format_name: str,
+        weights: Sequence[Tensor],
+        bias: Tensor | None,
+        adapters: Sequence[Lora | None],
+        dropout: Dropout,
+    ) -> None:
+        super().__init__()
+        first = weights[0]
+        self.stack = Stack(
+            format_name,
+            tuple(len(weight) for weight in weights),
+            tuple(len(lora.a) if lora else 0 for lora in adapters),
+        )
+        self.dropout = dropout
+        self.fold = can_fold(format_name, first.shape[1], first.device, first.dtype)
+        self.adapters = nn.ModuleList(lora for lora in adapters if lora)
+        self.register_buffer("bias", bias, persistent=False)
+        self.outputs: list[Tensor | None] = [None] * len(weights)
+
+        if format_name == "none":
+            weights = [torch.cat(list(weights))]
+        parts = [part for weight in weights for part in FORMATS[format_name].quantize(weight)]
+        self.part_names = tuple(f"part_{index}" for index in range(len(parts)))
+        for name, part in zip(self.part_names, parts, strict=True):
+            self.register_buffer(name, part, persistent=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        parts = [getattr(self, name) for name in self.part_names]
+        x, dropped = x.squeeze(0), []
+        if (keys := self.dropout.token_keys) is not None:
+            dropped = [dropout(x, keys, a.channel_keys, self.dropout.share) for a in self.adapters]
+        y = lora_matmul(x, self.stack, parts, self._lora(x.dtype), self.fold, dropped)
+        if self.bias is not None:
+            y = y + self.bias
+        if len(self.outputs) == 1:
+            return y[None]
+        first, *others = y[None].split(self.stack.widths, dim=2)
+        for member, output in enumerate(others, 1):
+            self.outputs[member] = output
+        return first
+
+    def _lora(self, dtype: torch.dtype) -> tuple[list[Tensor], Tensor] | None:
+        if not self.adapters:
+            return None
+        adapters = iter(self.adapters)
+        each_a, blocks = [], []
+        before, total = 0, sum(self.stack.ranks)
+        for width, rank in zip(self.stack.widths, self.stack.ranks, strict=True):
+            if rank:
+                lora = next(adapters)
+                each_a.append(lora.a.to(dtype))
+                b = (lora.b * lora.scale).to(dtype)
+                blocks.append(functional.pad(b, (before, total - before - rank)))
+                before += rank
+            else:
+                blocks.append(self.adapters[0].b.new_zeros(width, total, dtype=dtype))
+        return each_a, torch.cat(blocks)
+
+
+class Sibling(nn.Module):
+    """A later member of a `StackedLinear`, which has already computed its output."""
+
+    def __init__(self, stacked: StackedLinear, member: int) -> None:
+        super().__init__()
+        self.outputs, self.member = stacked.outputs, member
+
+    def forward(self, x: Tensor) -> Tensor:
+        output, self.outputs[self.member] = self.outputs[self.member], None
+        assert output is not None, "the stock layer called a sibling before the first member"
+        return output

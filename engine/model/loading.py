@@ -1,0 +1,106 @@
+"""Gives the skeleton's parts their weights, one part at a time."""
+
+from copy import deepcopy
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .adapters import Adapters
+from .architecture import Architecture
+from .linear import Dropout, Lora, Sibling, StackedLinear
+from .source import Source, seeded
+
+
+class Loader:
+    """Builds parts on one device. With no `source`, their weights are random."""
+
+    def __init__(
+        self,
+        architecture: Architecture,
+        adapters: Adapters,
+        source: Source | None,
+        quantization: str,
+        device: torch.device,
+        dtype: torch.dtype,
+    ) -> None:
+        self.architecture, self.adapters, self.source = architecture, adapters, source
+        self.quantization, self.device, self.dtype = quantization, device, dtype
+        self._tables: dict[str, Tensor] = {}
+
+    @cached_property
+    def rotary_table(self) -> Tensor:
+        return self.architecture.rotary_table(self.device, self.dtype)
+
+    def embedding(self) -> nn.Module:
+        embedding = self._copy(self.architecture.embedding)
+        embedding.weight = nn.Parameter(self.table(self.architecture.embedding), False)
+        return embedding
+
+    def norm(self) -> nn.Module:
+        return self._fill(self._copy(self.architecture.norm), self.architecture.norm)
+
+    def decoder_layer(self, index: int) -> nn.Module:
+        """The stock layer, with quantized and adapted linear layers."""
+        prefix = self.architecture.layer(index)
+        layer: Any = self._copy(prefix)
+        layer.lora_dropout = dropout = Dropout(self.adapters.config.lora_dropout)
+        for paths in self.architecture.stacks(index):
+            stacked = self._stacked(paths, dropout)
+            for member, path in enumerate(paths):
+                module = Sibling(stacked, member) if member else stacked
+                layer.set_submodule(path.removeprefix(f"{prefix}."), module)
+        return self._fill(layer, prefix)
+
+    def table(self, path: str) -> Tensor:
+        """The embedding's or the head's matrix. Tied ones are a single tensor on a rank."""
+        name = f"{path}.weight"
+        if self.architecture.config.tie_word_embeddings:
+            twins = (f"{self.architecture.embedding}.weight", f"{self.architecture.head}.weight")
+            stored = [twin for twin in twins if self.source and twin in self.source.shards]
+            if name not in stored:
+                name = (stored or twins)[0]
+        if name not in self._tables:
+            self._tables[name] = self._read(name)
+        return self._tables[name]
+
+    def _stacked(self, paths: list[str], dropout: Dropout) -> StackedLinear:
+        has_bias = self.architecture.part(paths[0]).bias is not None
+        return StackedLinear(
+            self.quantization,
+            [self._read(f"{path}.weight") for path in paths],
+            torch.cat([self._read(f"{path}.bias") for path in paths]) if has_bias else None,
+            [self._lora(path) for path in paths],
+            dropout,
+        )
+
+    def _lora(self, path: str) -> Lora | None:
+        if path not in self.adapters.targets:
+            return None
+        a, b = (self.adapters.initial(path, matrix).to(self.device) for matrix in "AB")
+        keys = self.adapters.channel_keys(path).to(self.device)
+        return Lora(path, a, b, self.adapters.targets[path].scale, keys)
+
+    def _copy(self, path: str) -> nn.Module:
+        config = self.architecture.config
+        return deepcopy(self.architecture.part(path), {id(config): config})
+
+    def _fill(self, module: nn.Module, prefix: str) -> nn.Module:
+        for name, parameter in list(module.named_parameters()):
+            if parameter.is_meta:
+                owner, _, attribute = name.rpartition(".")
+                frozen = nn.Parameter(self._read(f"{prefix}.{name}"), requires_grad=False)
+                setattr(module.get_submodule(owner), attribute, frozen)
+        return module
+
+    def _read(self, name: str) -> Tensor:
+        shape = self.architecture.skeleton.get_parameter(name).shape
+        if self.source:
+            # A copy, so that no weight keeps its file mapped.
+            return self.source.read(name, shape).to(self.device, self.dtype, copy=True)
+        tensor = torch.ones(shape, device=self.device, dtype=self.dtype)
+        if len(shape) > 1:
+            generator = seeded(name, self.adapters.seed, self.device)
+            tensor.normal_(0, self.architecture.config.initializer_range, generator=generator)
+        return tensor

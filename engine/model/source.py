@@ -1,0 +1,111 @@
+"""Where a model comes from: its files in a folder or on the Hub, and the tensors in them."""
+
+import json
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub import hf_hub_download
+from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig
+
+from ..errors import UserError
+
+
+def seeded(name: str, seed: int, device: torch.device) -> torch.Generator:
+    """A generator for the tensor called `name`, the same on whichever rank holds it."""
+    return torch.Generator(device).manual_seed(zlib.crc32(f"{seed}:{name}".encode()))
+
+
+class Source:
+    """A folder, or a Hub repository at one commit. Files are fetched only when asked for."""
+
+    def __init__(self, name: str, revision: str | None = None, trust_remote_code: bool = False):
+        folder = Path(name).expanduser()
+        self.is_local = folder.is_dir()
+        self.name = str(folder) if self.is_local else name
+        self.revision = revision
+        self.trust_remote_code = trust_remote_code
+        config_file = self.find("config.json")
+        if config_file is None:
+            raise UserError(f"model_name_or_path: {name} has no config.json.")
+        if not self.is_local:
+            self.revision = config_file.parent.name  # the cache names a snapshot by its commit
+        with self._reading("config.json"):
+            self.config: PreTrainedConfig = AutoConfig.from_pretrained(
+                config_file.parent, trust_remote_code=False
+            )
+
+    def find(self, filename: str) -> Path | None:
+        """The file's local path, or None if the model has no such file."""
+        if self.is_local:
+            path = Path(self.name, filename)
+            return path if path.is_file() else None
+        try:
+            return Path(hf_hub_download(self.name, filename, revision=self.revision))
+        except Exception as error:
+            if isinstance(error, EntryNotFoundError) and not isinstance(
+                error, LocalEntryNotFoundError
+            ):
+                return None
+            raise UserError(
+                f"model_name_or_path: {self.name} is not a folder, and the Hub did not give its "
+                f"{filename}: {str(error).splitlines()[0]}"
+            ) from None
+
+    @cached_property
+    def tokenizer(self) -> Any | None:
+        """None for a model without one, which can still train on tokenised rows."""
+        if not any(map(self.find, ("tokenizer_config.json", "tokenizer.json", "tokenizer.model"))):
+            return None
+        with self._reading("tokenizer"):
+            return AutoTokenizer.from_pretrained(
+                self.name, revision=self.revision, trust_remote_code=self.trust_remote_code
+            )
+
+    @cached_property
+    def shards(self) -> dict[str, str]:
+        """The file of each stored tensor."""
+        if index := self.find("model.safetensors.index.json"):
+            with self._reading(index.name):
+                return dict(json.loads(index.read_bytes())["weight_map"])
+        with self._open("model.safetensors") as shard:
+            return dict.fromkeys(shard.keys(), "model.safetensors")
+
+    def read(self, name: str, shape: torch.Size) -> Tensor:
+        """One tensor. Its file is mapped for this read alone, so host memory stays flat."""
+        if name not in self.shards:
+            raise UserError(f"The weights of {self.name} lack the tensor {name}.")
+        with self._open(self.shards[name]) as shard:
+            tensor: Tensor = shard.get_tensor(name)
+        if tensor.shape != shape:
+            raise UserError(
+                f"{name} in {self.name} has shape {tuple(tensor.shape)}, "
+                f"but its config.json implies {tuple(shape)}."
+            )
+        return tensor
+
+    @contextmanager
+    def _open(self, filename: str) -> Iterator[Any]:
+        path = self.find(filename)
+        if path is None:
+            raise UserError(f"{self.name} has no {filename}; weights must be in safetensors.")
+        try:
+            with safe_open(path, "pt") as shard:
+                yield shard
+        except SafetensorError as error:
+            raise UserError(f"{filename} of {self.name} is damaged: {error}") from None
+
+    @contextmanager
+    def _reading(self, what: str) -> Iterator[None]:
+        # transformers and its validators raise many unrelated types for a bad file.
+        try:
+            yield
+        except Exception as error:
+            raise UserError(f"Cannot read the {what} of {self.name}: {error}") from None

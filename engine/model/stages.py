@@ -1,0 +1,78 @@
+"""The model as tuple-in, tuple-out pipeline layers.
+
+Each layer takes `(x, *row)`, where x is token ids or the hidden state, (1, tokens, ...), and the
+row is integers. The last one returns the row's summed loss.
+"""
+
+import torch
+from torch import Tensor, nn
+
+from ..kernels.attention import MAX_HEAD_DIM
+from ..kernels.head import head_loss
+from ..kernels.support import has_fast_path
+from .adapters import tensor_name
+from .execution import run_layer
+from .linear import Lora
+from .loading import Loader
+from .row import Row
+
+
+class Embedding(nn.Module):
+    def __init__(self, loader: Loader) -> None:
+        super().__init__()
+        self.embedding = loader.embedding()
+
+    def forward(self, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        input_ids, *row = inputs
+        return (self.embedding(input_ids), *row)
+
+
+class Decoder(nn.Module):
+    rotary_table: Tensor
+
+    def __init__(self, loader: Loader, index: int, recompute: bool) -> None:
+        super().__init__()
+        self.layer = loader.decoder_layer(index)
+        self.register_buffer("rotary_table", loader.rotary_table, persistent=False)
+        self.recompute = recompute
+        self.trainable = bool(adapter_parameters(self))
+        head_dim = self.rotary_table.shape[-1]
+        self.fast = (
+            has_fast_path(loader.device, loader.dtype)
+            and head_dim % 8 == 0
+            and head_dim <= MAX_HEAD_DIM
+        )
+
+    def forward(self, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        hidden, row = inputs[0], Row(*inputs[1:])
+        if self.trainable and torch.is_grad_enabled() and not hidden.requires_grad:
+            # The first adapted layer then runs the same compiled graph as the others.
+            hidden = hidden.detach().requires_grad_()
+        hidden = run_layer(self.layer, hidden, self.rotary_table, row, self.fast, self.recompute)
+        return (hidden, *row)
+
+
+class Head(nn.Module):
+    """The final norm, the head and the loss, on supervised tokens only."""
+
+    weight: Tensor
+
+    def __init__(self, loader: Loader) -> None:
+        super().__init__()
+        self.norm = loader.norm()
+        self.register_buffer("weight", loader.table(loader.architecture.head), persistent=False)
+
+    def forward(self, inputs: tuple[Tensor, ...]) -> Tensor:
+        hidden, row = inputs[0], Row(*inputs[1:])
+        chosen = hidden.squeeze(0).index_select(0, row.supervised)
+        return head_loss(self.norm(chosen), self.weight, row.targets)
+
+
+def adapter_parameters(module: nn.Module) -> dict[str, nn.Parameter]:
+    """The adapter matrices inside `module`, under peft's names."""
+    return {
+        tensor_name(lora.path, matrix): parameter
+        for lora in module.modules()
+        if isinstance(lora, Lora)
+        for matrix, parameter in (("A", lora.a), ("B", lora.b))
+    }

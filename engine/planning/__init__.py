@@ -1,0 +1,1 @@
+"""Costs, partitioners, schedules and the simulator. Nothing here imports torch."""

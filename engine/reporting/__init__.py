@@ -1,0 +1,1 @@
+"""What a run shows: the plan, progress, metrics and timelines."""

@@ -1,0 +1,1 @@
+"""Ranks at work: the DeepSpeed subclasses, transfers, the optimizer step, measurements."""
