@@ -1,4 +1,4 @@
-"""Every option, typed and documented once. The help text and the option reference come from here."""
+"""Every option, typed and documented once, for the help text and the option reference."""
 
 import math
 import re
@@ -97,7 +97,7 @@ class Options:
         "Layout", "auto", "Decoder layers per chunk in model order, such as 19,13; or a "
         "partitioner: auto, uniform, bytes, time, minmax, search, or module:function.")
     device_map: str | dict[str, int | str] | None = _option(
-        "Layout", None, "A transformers device map, or a file that holds one, in place of partition.")
+        "Layout", None, "A transformers device map, or a file with one, in place of partition.")
     max_memory: str | dict[int | str, str | int] | None = _option(
         "Layout", None, "The memory to use of each GPU, CUDA context included: 22GiB, or "
         "22GiB,10GiB, or a transformers map. What is free, if not given.")
@@ -145,6 +145,15 @@ class Options:
         if per_device or repeats:
             return (per_device or 1) * (repeats or 1) * num_gpus
         return self.batch_size or DEFAULT_BATCH_SIZE
+
+
+@dataclass
+class LaunchOptions(Options):
+    """The options of `stagetune train`, which starts the launcher itself."""
+
+    num_gpus: int | None = _option(
+        "Launch", None, "The ranks to start: all visible cards, or one on the CPU, if not given.", 1
+    )
 
 
 @dataclass

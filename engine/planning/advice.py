@@ -1,0 +1,82 @@
+"""What to change when a plan does not fit, or leaves its cards idle."""
+
+from bisect import bisect_left
+from dataclasses import replace
+from math import ceil
+
+from .planner import Plan, closest_fit
+from .profiles import Profile
+from .request import Request
+from .schedules import CHUNKS_PER_STAGE
+from .workload import Workload
+
+GIB = 2**30
+NF4_BYTES_PER_WEIGHT = 0.516
+MOST_CARDS = 16
+GOOD_SHARE = 0.9
+"""The share of a step that a well-filled pipeline's stages are busy."""
+
+
+def why_not_fit(plan: Plan, workload: Workload, profile: Profile, request: Request) -> str:
+    """The shortfall, and each single change that would mend it."""
+    model, cards = workload.model, profile.cards
+
+    def fits(w: Workload = workload, p: Profile = profile, r: Request = request) -> bool:
+        problem, counts = closest_fit(w, p, r)
+        return problem.fits(counts)
+
+    def cut(length: int) -> Workload:
+        longest = tuple(min(each, length) for each in workload.longest)
+        return replace(workload, longest=longest, shortest=min(workload.shortest, length))
+
+    cures = []
+    if request != Request() and fits(r=Request()):
+        cures.append("the layout options and micro_batch_tokens left at auto")
+    nf4 = replace(
+        model, quantization="nf4", layer_bytes=ceil(model.layer_weights * NF4_BYTES_PER_WEIGHT)
+    )
+    if model.layer_bytes > 1.1 * nf4.layer_bytes and fits(replace(workload, model=nf4)):
+        cures.append("quantization nf4")
+    halves = (2**power for power in range((max(workload.longest) - 1).bit_length() - 1, 5, -1))
+    if length := next((length for length in halves if fits(cut(length))), None):
+        cures.append(f"max_length {length}")
+    for divisor, words in ((2, "half"), (4, "a quarter of")):
+        smaller = replace(model, adapter_weights=model.adapter_weights // divisor)
+        if fits(replace(workload, model=smaller)):
+            cures.append(f"{words} the lora_r")
+            break
+    for count in range(len(cards) + 1, MOST_CARDS + 1):
+        more = replace(profile, cards=cards + cards[-1:] * (count - len(cards)))
+        if fits(p=more, r=Request(count, "1f1b", recompute=request.recompute)):
+            cures.append(f"{count} cards")
+            break
+    enough = ceil(max(load.peak_bytes for load in plan.loads) / GIB)
+    size = 1 + bisect_left(
+        range(1, enough),
+        True,
+        key=lambda gib: fits(p=profile.with_memory([gib * GIB] * len(cards))),
+    )
+    cures.append(f"{size} GiB on each card")
+
+    stage, load = max(enumerate(plan.loads), key=lambda entry: entry[1].excess_bytes)
+    return (
+        f"No layout fits: the closest needs {load.peak_bytes / GIB:.2f} GiB on stage {stage}, "
+        f"which has {(load.peak_bytes - load.excess_bytes) / GIB:.2f}. Any one of these would fit: "
+        f"{'; '.join(cures)}."
+    )
+
+
+def why_idle(plan: Plan, workload: Workload) -> str | None:
+    """Says so if the step has too few micro-batches to keep the stages or replicas busy."""
+    name, depth, rows = plan.schedule.name, plan.schedule.num_stages, plan.num_micro_batches
+    batch_size = len(workload.lengths)
+    fill = (depth - 1) / CHUNKS_PER_STAGE[name]
+    wanted = max(1, ceil(round(fill * GOOD_SHARE / (1 - GOOD_SHARE), 6)))
+    if name == "naive" or (rows >= wanted and batch_size >= plan.num_replicas):
+        return None
+    enough = max(ceil(batch_size * wanted / rows), wanted * plan.num_replicas)
+    return (
+        f"The batch is too small to fill the pipeline: with {rows} micro-batches a step, the cards "
+        f"are busy at most {rows / (rows + fill) * min(1, batch_size / plan.num_replicas):.0%} of "
+        f"the time. batch_size {enough} would make that {GOOD_SHARE:.0%}."
+    )

@@ -1,0 +1,149 @@
+"""Cards known by name, and their timings worked out from a few rates.
+
+The H100's rates are fitted to measurements. The others are vendors' peak figures, scaled by the
+share of its peak that such a card is expected to sustain, so their timings are estimates.
+"""
+
+import difflib
+import re
+from dataclasses import dataclass
+
+from ..errors import UserError
+from .profiles import Card, Link, Profile, Timings
+from .workload import ModelShape, Workload
+
+GIB = 2**30
+MOST_CARDS = 1024
+
+
+@dataclass(frozen=True)
+class Spec:
+    usable_gib: float
+    teraflops: float
+    """Sustained, in 16 bits with 32-bit accumulation."""
+    memory_gb_per_second: float
+    host_gb_per_second: float
+    """The PCIe rate. Without NVLink, a transfer crosses it twice, through the host."""
+    nvlink_gb_per_second: float = 0
+    ampere_or_later: bool = True
+    context_gib: float = 0.7
+
+
+CARDS = {
+    "h200": Spec(139.8, 715, 4800, 50, 350, context_gib=1.2),
+    "h100": Spec(79.1, 715, 3350, 50, 350, context_gib=1.2),
+    "a100": Spec(79.1, 255, 2039, 24, 230, context_gib=1.0),
+    "a100-40gb": Spec(39.4, 250, 1555, 24, 230, context_gib=1.0),
+    "l40s": Spec(44.4, 230, 864, 24),
+    "l4": Spec(22.0, 65, 300, 24),
+    "a10": Spec(22.0, 75, 600, 24),
+    "a40": Spec(44.3, 115, 696, 24),
+    "rtxa6000": Spec(47.4, 120, 768, 24),
+    "rtxa5000": Spec(23.6, 90, 768, 24),
+    "rtxa4000": Spec(15.6, 62, 448, 24),
+    "v100": Spec(15.7, 90, 900, 12, ampere_or_later=False),
+    "v100-32gb": Spec(31.7, 90, 900, 12, ampere_or_later=False),
+    "t4": Spec(14.6, 27, 320, 12, ampere_or_later=False),
+    "rtx2060": Spec(5.7, 23, 336, 12, ampere_or_later=False),
+    "rtx2080ti": Spec(10.6, 48, 616, 12, ampere_or_later=False),
+    "rtx3060": Spec(11.6, 24, 360, 24),
+    "rtx3070": Spec(7.7, 38, 448, 24),
+    "rtx3080": Spec(9.7, 56, 760, 24),
+    "rtx3080ti": Spec(11.6, 64, 912, 24),
+    "rtx3090": Spec(23.6, 67, 936, 24),
+    "rtx3090ti": Spec(23.6, 75, 1008, 24),
+    "rtx4060ti": Spec(15.6, 42, 288, 12),
+    "rtx4070": Spec(11.6, 55, 504, 24),
+    "rtx4080": Spec(15.6, 93, 717, 24),
+    "rtx4090": Spec(23.5, 157, 1008, 24),
+    "rtx5080": Spec(15.5, 107, 960, 50),
+    "rtx5090": Spec(31.4, 200, 1792, 50),
+}
+
+_TOKENS = (64, 128, 256, 512, 1024, 1536, 2048, 3072, 4096, 8192, 16384)
+_LAUNCH_SECONDS = (1.2e-3, 1.8e-3, 2.6e-3)
+"""The host's time to launch a layer's forward, backward and recomputed backward pass."""
+
+
+def card_names(gpus: str) -> list[str]:
+    """Reads `rtx3090,rtx3090` and `8xa100`."""
+    names: list[str] = []
+    for entry in re.sub(r"\s", "", gpus.lower()).split(","):
+        repeated = re.fullmatch(r"(\d{1,9})x(.+)", entry)
+        count, name = (int(repeated[1]), repeated[2]) if repeated else (1, entry)
+        if not 0 < count <= MOST_CARDS - len(names):
+            raise UserError(f"gpus: name between 1 and {MOST_CARDS} cards.")
+        names += [name] * count
+    return names
+
+
+def short_name(driver_name: str) -> str:
+    """The catalogue's name for a card that the driver calls, say, NVIDIA GeForce RTX 3090."""
+    words = re.findall(r"[a-z0-9]+", driver_name.lower())
+    runs = {"".join(words[a:b]) for b in range(len(words) + 1) for a in range(b)}
+    return max(runs & CARDS.keys(), key=len, default="-".join(words))
+
+
+def find(name: str) -> Spec:
+    if name not in CARDS:
+        close = "".join(f" Did you mean {c}?" for c in difflib.get_close_matches(name, CARDS, 1))
+        raise UserError(f"gpus: no card is called {name!r}.{close} Known: {', '.join(CARDS)}.")
+    return CARDS[name]
+
+
+def context_bytes(name: str) -> int:
+    return int((CARDS[name].context_gib if name in CARDS else 1.2) * GIB)
+
+
+def estimate(names: list[str], workload: Workload) -> Profile:
+    """The profile of these cards in one machine."""
+    model, cards = workload.model, {}
+    for name in dict.fromkeys(names):
+        spec = find(name)
+        fast = spec.ampere_or_later and model.value_bytes == 2
+        timings = _timings(spec, fast, model, workload.example_tokens)
+        cards[name] = Card(name, int(spec.usable_gib * GIB), context_bytes(name), fast, timings)
+    rate = min(CARDS[n].nvlink_gb_per_second or CARDS[n].host_gb_per_second / 2 for n in cards)
+    return Profile(model, tuple(cards[name] for name in names), Link(rate * 1e9, 5e-5), False)
+
+
+def _timings(spec: Spec, fast: bool, model: ModelShape, example_tokens: int) -> Timings:
+    flops = spec.teraflops * 1e12 / (1 if model.value_bytes == 2 else 6)
+    value = model.value_bytes / (spec.memory_gb_per_second * 0.85e9)  # seconds to move one
+    attention_flops = flops / 2 if fast else flops / 4
+    unfused = 1 if fast else 3  # how much more often plain torch passes over memory
+    inputs = 2 * model.hidden + model.query_width + model.mlp
+    outputs = 2 * model.hidden + model.query_width + 2 * model.key_width + 2 * model.mlp
+    expansion = 0 if model.quantization == "none" else unfused * 1.5 * model.layer_weights * value
+
+    def matmul(weights: int, tokens: int) -> float:
+        return max(2 * weights * tokens / flops, weights * value)
+
+    def layer(tokens: int) -> tuple[float, float, float]:
+        frozen = matmul(model.layer_weights, tokens) + expansion
+        attention = 2 * model.query_width * tokens * min(tokens, example_tokens) / attention_flops
+        elementwise = unfused * (inputs + outputs) * tokens * value
+        adapters = max(6 * model.adapter_weights * tokens / flops, 2 * elementwise / unfused)
+        if model.dropout or model.quantization == "none" or not fast:  # not folded
+            frozen += 2 * outputs * tokens * value
+        forward = frozen + attention + 1.2 * elementwise
+        backward = frozen + 2.5 * attention + 2.8 * elementwise + adapters
+        again = forward - model.last_matmul_share * forward * fast
+        launch = _LAUNCH_SECONDS
+        return max(forward, launch[0]), max(backward, launch[1]), max(backward + again, launch[2])
+
+    def head(tokens: int) -> float:
+        logits = unfused * 3 * model.vocabulary * tokens * value
+        return 2 * matmul(model.vocabulary * model.hidden, tokens) + logits + 5e-4
+
+    forward, backward, recomputed = zip(*map(layer, _TOKENS), strict=True)
+    return Timings(
+        _TOKENS,
+        forward,
+        backward,
+        recomputed,
+        embedding=tuple(2 * model.hidden * tokens * value + 2e-4 for tokens in _TOKENS),
+        head_forward=tuple(map(head, _TOKENS)),
+        head_backward=tuple(60 * model.hidden * tokens * value + 5e-4 for tokens in _TOKENS),
+        update=20 * model.adapter_weights * value + 1e-4,
+    )

@@ -1,0 +1,41 @@
+"""Cuts a step's examples into rows of about equal cost."""
+
+import heapq
+from collections.abc import Sequence
+from math import ceil
+
+
+def pack(
+    lengths: Sequence[int], row_tokens: int, num_replicas: int, attention_span: float
+) -> list[list[list[int]]]:
+    """Each replica's rows, costliest first; a row lists indices into `lengths`.
+
+    A row holds at most `row_tokens` tokens, or one longer example. An example of `attention_span`
+    tokens costs twice as much per token as a short one.
+    """
+    order = sorted(range(len(lengths)), key=lambda index: -lengths[index])
+
+    def deal(count: int) -> list[tuple[float, int, list[int]]]:
+        # Longest first, each into the cheapest row, or into a new one if that has no room.
+        count = min(len(lengths), ceil(count / num_replicas) * num_replicas)
+        rows: list[tuple[float, int, list[int]]] = [(0.0, 0, []) for _ in range(count)]
+        for index in order:
+            length = lengths[index]
+            fits = not rows[0][2] or rows[0][1] + length <= row_tokens
+            cost, tokens, row = heapq.heappop(rows) if fits else (0.0, 0, [])
+            row.append(index)
+            heapq.heappush(rows, (cost + length + length**2 / attention_span, tokens + length, row))
+        return rows
+
+    count = ceil(sum(min(length, row_tokens) for length in lengths) / row_tokens)
+    rows = deal(count)
+    while len(rows) > ceil(count / num_replicas) * num_replicas:
+        count = len(rows)  # the rows opened late are light: deal again with them from the start
+        rows = deal(count)
+    ranked = [row for _, _, row in sorted(rows, reverse=True)]
+    return [ranked[replica::num_replicas] for replica in range(num_replicas)]
+
+
+def padded(tokens: int, multiple: int) -> int:
+    """A row's length on a device that wants a multiple of `multiple`."""
+    return ceil(tokens / multiple) * multiple

@@ -1,0 +1,159 @@
+"""Searches for the fastest layout that fits."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import accumulate
+
+from .memory import Chunk
+from .partitioners import minmax, search
+from .problem import Load, Problem, Rows
+from .profiles import Profile
+from .request import Request
+from .schedules import Schedule
+from .simulator import Span
+from .workload import Workload
+
+MOST_ROW_TOKENS = 16384
+"""Longer rows gain nothing, and take memory."""
+SCREENING_PASSES = 60_000
+"""The passes to simulate over all candidate layouts, which bounds the time on large problems."""
+NUM_FINALISTS = 3
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A layout, and what it is predicted to cost. Rank = stage x num_replicas + replica."""
+
+    schedule: Schedule
+    num_replicas: int
+    micro_batch_tokens: int
+    chunks: tuple[Chunk, ...]
+    loads: tuple[Load, ...]
+    num_micro_batches: int
+    """On the busiest replica in the typical step, like the times below."""
+    step_seconds: float
+    tokens_per_second: float
+    timeline: list[Span]
+
+    @property
+    def fits(self) -> bool:
+        return not any(load.excess_bytes for load in self.loads)
+
+    def layers(self, chunk: int) -> range:
+        """A chunk's decoder layers."""
+        edges = [0, *accumulate(each.num_layers for each in self.chunks)]
+        return range(edges[chunk], edges[chunk + 1])
+
+    def recomputed(self, chunk: int) -> range:
+        return self.layers(chunk)[: self.chunks[chunk].num_recomputed]
+
+
+def make_plan(workload: Workload, profile: Profile, request: Request) -> Plan:
+    """The fastest layout that fits; if none does, the one that comes closest."""
+    problem, counts = closest_fit(workload, profile, request)
+    if problem.fits(counts):
+        finalists = _screen(workload, profile, request)
+        if request.partition is search:
+            finalists = [(each, tuple(search(each))) for each, _ in finalists]
+        problem, counts = min(finalists, key=lambda found: _score(*found))
+    seconds = problem.step_seconds(counts)
+    return Plan(
+        problem.schedule,
+        problem.rows.num_replicas,
+        problem.rows.target_tokens,
+        tuple(problem.chunks(counts)),
+        tuple(problem.loads(counts)),
+        len(problem.rows.tokens),
+        seconds,
+        sum(workload.lengths) / seconds,
+        problem.simulate(counts),
+    )
+
+
+Candidate = tuple[Problem, tuple[int, ...]]
+
+
+def closest_fit(workload: Workload, profile: Profile, request: Request) -> Candidate:
+    """Any layout that fits, found quickly; or else the one that overflows its cards least."""
+    tokens = request.micro_batch_tokens or _row_sizes(workload)[0]
+    missed = []
+    for problem in _problems(workload, profile, request, [tokens]):
+        counts = _partition(problem, request)
+        if problem.fits(counts):
+            return problem, counts
+        missed.append((problem, counts))
+    return min(missed, key=lambda m: max(load.excess_bytes for load in m[0].loads(m[1])))
+
+
+def _screen(workload: Workload, profile: Profile, request: Request) -> list[Candidate]:
+    """The best few layouts. Two bounds, each cheaper than the next step, spare most of the work."""
+    sizes = [request.micro_batch_tokens] if request.micro_batch_tokens else _row_sizes(workload)
+    bounded: list[tuple[float, Candidate]] = []
+    cutoff = float("inf")
+    for problem in sorted(_problems(workload, profile, request, sizes), key=_ideal_seconds):
+        if _ideal_seconds(problem) > cutoff:
+            break
+        counts = _partition(problem, request)
+        if problem.fits(counts):
+            bounded.append((problem.least_seconds(counts), (problem, counts)))
+            if bounded[-1][0] < cutoff / 1.25:
+                cutoff = min(cutoff, 1.03 * problem.step_seconds(counts))
+
+    scored: list[tuple[float, Candidate]] = []
+    budget = SCREENING_PASSES
+    for bound, (problem, counts) in sorted(bounded, key=lambda entry: entry[0]):
+        if scored and (budget < 0 or bound > 1.03 * scored[0][0]):
+            break
+        budget -= 2 * problem.num_chunks * len(problem.rows.tokens)
+        scored.append((_score(problem, counts), (problem, counts)))
+        scored.sort(key=lambda entry: entry[0])
+    return [candidate for _, candidate in scored[:NUM_FINALISTS]]
+
+
+def _score(problem: Problem, counts: tuple[int, ...]) -> float:
+    """The step's time. Among layouts within a percent of each other, the leaner one wins."""
+    fullest = max(
+        load.peak_bytes / min(card.memory_bytes for card in cards)
+        for load, cards in zip(problem.loads(counts), problem.cards, strict=True)
+    )
+    return problem.step_seconds(counts) * (1 + 0.01 * fullest)
+
+
+def _ideal_seconds(problem: Problem) -> float:
+    """The step if layers could be cut anywhere, nothing were recomputed, and no stage waited."""
+    rates = [1 / problem.layer_seconds(stage) for stage in range(problem.num_stages)]
+    head = problem.head_seconds() * rates[problem.schedule.placement[-1]]
+    return (problem.num_layers + head) / sum(rates)
+
+
+def _partition(problem: Problem, request: Request) -> tuple[int, ...]:
+    if isinstance(request.partition, tuple):
+        return request.partition
+    return tuple((minmax if request.partition is search else request.partition)(problem))
+
+
+def _row_sizes(workload: Workload) -> list[int]:
+    """From one example a row up to the whole step, in strides of about 1.4."""
+    sizes = sorted(base << shift for base in (16, 24) for shift in range(11))
+    least = max((size for size in sizes if size <= workload.shortest), default=16)
+    most = min(MOST_ROW_TOKENS, 1.5 * sum(workload.longest))
+    if workload.shortest == max(workload.longest):
+        whole = {
+            max(1, size // workload.shortest) * workload.shortest for size in sizes if size <= most
+        }
+        return sorted(whole | {workload.shortest})
+    return [size for size in sizes if least <= size <= most] or [least]
+
+
+def _problems(
+    workload: Workload, profile: Profile, request: Request, sizes: list[int]
+) -> Iterator[Problem]:
+    packed: dict[int, list[Rows]] = {}
+    for schedule in request.schedules(profile.cards):
+        replicas = len(profile.cards) // schedule.num_stages
+        if replicas not in packed:
+            # Of the sizes that cut the typical step alike, the smallest takes the least memory.
+            each = [Rows(workload, profile, size, replicas) for size in reversed(sizes)]
+            packed[replicas] = list({tuple(rows.tokens): rows for rows in each}.values())
+        for rows in packed[replicas]:
+            yield Problem(workload, profile, schedule, rows, request.recompute)

@@ -1,0 +1,220 @@
+"""A layout with everything fixed but the partition: what a partitioner is given."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+from .memory import ALLOCATOR_SHARE, Chunk, Footprint
+from .packing import pack, padded
+from .profiles import Card, Profile, Timings
+from .schedules import Pass, Schedule, in_flight, program
+from .simulator import Span, simulate
+from .workload import Workload
+
+Counts = Sequence[int]
+"""A partition: the number of decoder layers in each chunk, in model order."""
+
+
+class Seconds(NamedTuple):
+    """What the parts of the model take over one row, or over several."""
+
+    forward: float
+    backward: float
+    recomputed_backward: float
+    embedding: float
+    head_forward: float
+    head_backward: float
+
+
+class Rows:
+    """The typical step's micro-batches on its busiest replica, and what they cost on each card."""
+
+    def __init__(self, workload: Workload, profile: Profile, tokens: int, num_replicas: int):
+        self.target_tokens, self.num_replicas = tokens, num_replicas
+        lengths, multiple = workload.lengths, profile.row_multiple
+        rows = pack(lengths, tokens, num_replicas, workload.model.attention_span)[0]
+        self.tokens = [padded(sum(lengths[i] for i in row), multiple) for row in rows]
+        self.supervised = [sum(workload.supervised[i] for i in row) for row in rows]
+        self.largest = padded(workload.largest_row(tokens), multiple)
+        hardest = pack(workload.longest, tokens, num_replicas, workload.model.attention_span)[0]
+        self.most = max(len(rows), len(hardest))
+        self._seconds: dict[Timings, tuple[list[Seconds], Seconds]] = {}
+
+    def seconds(self, t: Timings) -> tuple[list[Seconds], Seconds]:
+        """For each row, and for all together."""
+        if t not in self._seconds:
+            by_length = (t.forward, t.backward, t.recomputed_backward, t.embedding)
+            each = [
+                Seconds(
+                    *(t.at(curve, tokens) for curve in by_length),
+                    *(t.at(curve, supervised) for curve in (t.head_forward, t.head_backward)),
+                )
+                for tokens, supervised in zip(self.tokens, self.supervised, strict=True)
+            ]
+            self._seconds[t] = each, Seconds(*map(sum, zip(*each, strict=True)))
+        return self._seconds[t]
+
+
+class Load(NamedTuple):
+    """A stage under a partition."""
+
+    chunks: tuple[Chunk, ...]
+    seconds: float
+    """The time it computes in a step."""
+    weight_bytes: int
+    tensor_bytes: int
+    """The peak of all its tensors."""
+    peak_bytes: int
+    """The same with the allocator's reserve and the CUDA context."""
+    excess_bytes: int
+    """By how much that overflows its card; 0 if it fits."""
+
+
+class Problem:
+    """Chunk 0 also holds the embedding, and the last chunk the head."""
+
+    def __init__(
+        self, workload: Workload, profile: Profile, schedule: Schedule, rows: Rows, recompute: str
+    ) -> None:
+        self.model, self.link = workload.model, profile.link
+        self.schedule, self.rows, self.recompute = schedule, rows, recompute
+        self.num_layers = workload.model.num_layers
+        self.num_stages, self.num_chunks = schedule.num_stages, len(schedule.placement)
+        width = rows.num_replicas
+        self.cards: list[Sequence[Card]] = [
+            profile.cards[stage * width : (stage + 1) * width] for stage in range(self.num_stages)
+        ]
+        """Each stage's cards, one per replica. The slowest and the smallest of them count."""
+        self._loads: dict[tuple[int, ...], Load] = {}
+
+    def load(self, stage: int, counts: Counts) -> Load:
+        """With `recompute` auto, the stage recomputes as few layers as let it fit."""
+        own = [(chunk, counts[chunk]) for chunk in self._chunks[stage]]
+        key = (stage, *(count for _, count in own))
+        if key not in self._loads:
+            total = sum(count for _, count in own)
+            low, high = {"none": (0, 0), "full": (total, total), "auto": (0, total)}[self.recompute]
+            load = self._load(stage, own, low)
+            if load.excess_bytes and low < high:
+                load = self._load(stage, own, high)
+                while high - low > 1 and not load.excess_bytes:
+                    middle = self._load(stage, own, (low + high) // 2)
+                    if middle.excess_bytes:
+                        low = (low + high) // 2
+                    else:
+                        load, high = middle, (low + high) // 2
+            self._loads[key] = load
+        return self._loads[key]
+
+    def loads(self, counts: Counts) -> list[Load]:
+        return [self.load(stage, counts) for stage in range(self.num_stages)]
+
+    def fits(self, counts: Counts) -> bool:
+        return not any(load.excess_bytes for load in self.loads(counts))
+
+    def chunks(self, counts: Counts) -> list[Chunk]:
+        """In model order."""
+        return [
+            self.load(stage, counts).chunks[self._chunks[stage].index(chunk)]
+            for chunk, stage in enumerate(self.schedule.placement)
+        ]
+
+    def layer_seconds(self, stage: int) -> float:
+        """What a step spends on one decoder layer there, without recomputation."""
+        total = self._seconds[stage][1]
+        return total.forward + total.backward
+
+    def head_seconds(self) -> float:
+        total = self._seconds[self.schedule.placement[-1]][1]
+        return total.head_forward + total.head_backward
+
+    def simulate(self, counts: Counts) -> list[Span]:
+        """The passes and transfers of the typical step."""
+        table = [
+            [_pass_seconds(chunk, row) for row in self._seconds[stage][0]]
+            for chunk, stage in zip(self.chunks(counts), self.schedule.placement, strict=True)
+        ]
+        row_bytes = self.model.hidden * self.model.value_bytes
+        transfers = [self.link.seconds(tokens * row_bytes) for tokens in self.rows.tokens]
+
+        def compute_seconds(work: Pass) -> float:
+            return table[work.chunk][work.micro_batch][work.backward]
+
+        instructions = program(self.schedule, len(transfers))
+        return simulate(instructions, compute_seconds, lambda work: transfers[work.micro_batch])
+
+    def step_seconds(self, counts: Counts) -> float:
+        """The simulated step, with the gradients' reduction and the optimizer."""
+        return max(span.end for span in self.simulate(counts)) + self._update_seconds(counts)
+
+    def least_seconds(self, counts: Counts) -> float:
+        """A bound on `step_seconds` that needs no simulation.
+
+        A stage waits for the first row to reach it, does its work, and its last row then returns.
+        """
+        loads, chunks = self.loads(counts), self.chunks(counts)
+        if self.schedule.name == "naive":
+            return sum(load.seconds for load in loads)
+        bound = waited = 0.0
+        for chunk, stage in zip(chunks, self.schedule.placement[: self.num_stages], strict=False):
+            bound = max(bound, waited + loads[stage].seconds)
+            rows = self._seconds[stage][0]
+            waited += _pass_seconds(chunk, rows[0])[0] + _pass_seconds(chunk, rows[-1])[1]
+        return bound + self._update_seconds(counts)
+
+    @cached_property
+    def _chunks(self) -> list[list[int]]:
+        return [self.schedule.chunks_of(stage) for stage in range(self.num_stages)]
+
+    @cached_property
+    def _seconds(self) -> list[tuple[list[Seconds], Seconds]]:
+        return [
+            max((self.rows.seconds(card.timings) for card in cards), key=lambda s: s[1].backward)
+            for cards in self.cards
+        ]
+
+    @cached_property
+    def _memory(self) -> list[tuple[Card, Footprint, set[tuple[int, ...]]]]:
+        return [
+            (
+                min(cards, key=lambda card: card.memory_bytes - card.context_bytes),
+                Footprint(self.model, self.rows.largest, all(card.fast for card in cards)),
+                moments,
+            )
+            for cards, moments in zip(
+                self.cards, in_flight(self.schedule, self.rows.most), strict=True
+            )
+        ]
+
+    def _load(self, stage: int, own: list[tuple[int, int]], num_recomputed: int) -> Load:
+        card, footprint, moments = self._memory[stage]
+        chunks = []
+        for chunk, count in own:  # the earlier chunk holds its rows longer, so it recomputes first
+            recomputed = min(count, num_recomputed)
+            num_recomputed -= recomputed
+            chunks.append(Chunk(count, recomputed, chunk == 0, chunk == self.num_chunks - 1))
+        seconds = sum(sum(_pass_seconds(chunk, self._seconds[stage][1])) for chunk in chunks)
+        tensors = footprint.peak(chunks, moments, self.num_stages > 1)
+        peak = int(tensors * (1 + ALLOCATOR_SHARE)) + card.context_bytes
+        excess = max(0, peak - card.memory_bytes)
+        return Load(tuple(chunks), seconds, footprint.weights(chunks), tensors, peak, excess)
+
+    def _update_seconds(self, counts: Counts) -> float:
+        replicas = self.rows.num_replicas
+        gradients = self.model.adapter_weights * 4 * 2 * (replicas - 1) / replicas
+        return max(
+            sum(counts[chunk] for chunk in chunks)
+            * (cards[0].timings.update + gradients / self.link.bytes_per_second)
+            for cards, chunks in zip(self.cards, self._chunks, strict=True)
+        )
+
+
+def _pass_seconds(chunk: Chunk, row: Seconds) -> tuple[float, float]:
+    """The forward and the backward pass."""
+    layers, recomputed, has_embedding, has_head = chunk
+    return (
+        layers * row.forward + has_embedding * row.embedding + has_head * row.head_forward,
+        (layers - recomputed) * row.backward
+        + recomputed * row.recomputed_backward
+        + has_head * row.head_backward,
+    )

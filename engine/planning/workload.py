@@ -1,0 +1,85 @@
+"""What the planner knows of a job: the model's sizes, and the lengths of its examples."""
+
+from dataclasses import dataclass
+from math import log2
+
+
+@dataclass(frozen=True)
+class ModelShape:
+    """A decoder-only model whose layers all cost the same. Widths count values per token."""
+
+    num_layers: int
+    hidden: int
+    mlp: int
+    query_width: int
+    key_width: int
+    vocabulary: int
+    tied: bool
+    quantization: str
+    dtype: str
+    layer_weights: int
+    """The values in a layer's frozen matrices."""
+    layer_bytes: int
+    """What they take as stored."""
+    adapter_weights: int
+    """The trainable values in a layer; where layers differ, the most."""
+    dropout: bool
+    optimizer_states: int
+    """The float32 values that the optimizer keeps for each trainable one."""
+
+    @property
+    def value_bytes(self) -> int:
+        return 4 if self.dtype == "float32" else 2
+
+    @property
+    def table_bytes(self) -> int:
+        """The size of the embedding, and of the head."""
+        return self.vocabulary * self.hidden * self.value_bytes
+
+    @property
+    def last_matmul_share(self) -> float:
+        """The share of a layer's matmuls that compiled recomputation skips."""
+        return self.mlp * self.hidden / self.layer_weights
+
+    @property
+    def attention_span(self) -> float:
+        """The example length at which attention costs as much as a layer's matmuls.
+
+        Per token, the matmuls take 4 flops a weight, there and back. Causal attention takes 7
+        flops per query value and position, at about half the matmuls' rate.
+        """
+        return 4 * self.layer_weights / (14 * self.query_width)
+
+
+@dataclass(frozen=True)
+class Workload:
+    model: ModelShape
+    lengths: tuple[int, ...]
+    """The lengths of a typical step's examples. Time is predicted for this step."""
+    supervised: tuple[int, ...]
+    """How many tokens of each count in the loss."""
+    longest: tuple[int, ...]
+    """The lengths of the data set's longest examples, a step's worth. Memory must hold these."""
+    shortest: int
+
+    @classmethod
+    def of_full_rows(cls, model: ModelShape, batch_size: int, length: int) -> "Workload":
+        lengths = (length,) * batch_size
+        return cls(model, lengths, (length - 1,) * batch_size, lengths, length)
+
+    @property
+    def example_tokens(self) -> int:
+        """The example length at which layers are timed: that of the average token's example."""
+        if self.shortest == max(self.longest):
+            return self.shortest
+        mean = sum(length**2 for length in self.lengths) / sum(self.lengths)
+        # Coarse, so that similar data shares a measurement; and never a round length, which
+        # would take the attention kernel that only equal examples get.
+        return round(2 ** (round(2 * log2(mean)) / 2)) + 1
+
+    def largest_row(self, row_tokens: int) -> int:
+        """The most tokens that packing to `row_tokens` can put in one row."""
+        longest = max(self.longest)
+        if self.shortest == longest:
+            row_tokens -= row_tokens % longest
+        return max(longest, min(row_tokens, sum(self.longest)))
