@@ -19,6 +19,7 @@ import torch
 from torch import Tensor
 
 from .formats import BLOCK, FORMATS
+from .join import join
 from .support import has_fast_path, has_kernels
 
 
@@ -112,15 +113,16 @@ class _LoraMatmul(torch.autograd.Function):
         u: Tensor | None,
         stack: Stack,
         *parts: Tensor,
-    ) -> Tensor:
+    ) -> tuple[Tensor, ...]:
         ctx.save_for_backward(a, b, u, *parts)
         ctx.stack, ctx.columns = stack, x.shape[1]
         added = u if a is None else None
         y: Tensor = frozen_matmul(x, parts, a, b, added, *stack, x.shape[1], False)
-        return y
+        return tuple(y.split(list(stack.widths), dim=1))
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        grad = join(grads) if len(grads) > 1 else grads[0]
         a, b, u, *parts = ctx.saved_tensors
         grad_x = frozen_matmul(grad, parts, a, b, None, *ctx.stack, ctx.columns, True)
         grad_b, grad_u = (None, None) if b is None else (grad.T @ u, grad @ b)
@@ -134,8 +136,8 @@ def lora_matmul(
     lora: tuple[Sequence[Tensor], Tensor] | None,
     fold: bool,
     dropped: Sequence[Tensor] = (),
-) -> Tensor:
-    """x (tokens, in) times the stack.
+) -> tuple[Tensor, ...]:
+    """x (tokens, in) times each member of the stack.
 
     `lora` holds each adapter's A, and the block-diagonal B. Under dropout, `dropped` holds each
     adapter's own copy of x, and nothing is folded.
@@ -150,5 +152,4 @@ def lora_matmul(
             # When folded, W + B A carries the adapter's share of x's gradient, and u only A's.
             u = (x.detach() if fold else x) @ stacked.T
             a = stacked.detach() if fold else None
-    y: Tensor = _LoraMatmul.apply(x, a, b, u, stack, *parts)
-    return y
+    return tuple(_LoraMatmul.apply(x, a, b, u, stack, *parts))

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .formats import BLOCK, GROUP
 
-TILE_ROWS = 64
+TILE_ROWS = 128
 NUM_WARPS = 4
 
 
@@ -31,7 +31,11 @@ def expand_kernel(  # type: ignore[no-untyped-def]
         scale = level * tl.load(group_scales + index // GROUP, inside) + tl.load(table + 272)
         pairs = index[:, None] * (BLOCK // 2) + tl.arange(0, BLOCK // 2)[None, :]
         packed = tl.load(values + pairs, inside[:, None], 0).to(tl.int32)
-        tile = tl.load(table + 256 + tl.interleave(packed >> 4, packed & 15))
+        levels = (table + 256 + tl.interleave(packed >> 4, packed & 15)).to(tl.int64)
+        # A plain tl.load would shuffle the tile through shared memory to suit this gather.
+        tile = tl.inline_asm_elementwise(
+            "ld.global.nc.f32 $0, [$1];", "=f,l", [levels], tl.float32, True, 1
+        )
     else:
         scale = tl.load(scales + rows, inside) / 127
         tile = tl.load(values + cells, inside[:, None]).to(tl.float32)
@@ -41,7 +45,9 @@ def expand_kernel(  # type: ignore[no-untyped-def]
         ranks = first + tl.arange(0, 16)
         b_mask = inside[:, None] & (ranks < RANK)[None, :]
         b = tl.load(lora_b + rows[:, None] * B_STRIDE + ranks[None, :], b_mask, 0)
-        a = tl.load(lora_a + ranks[:, None] * COLUMNS + columns[None, :], (ranks < RANK)[:, None], 0)
+        a = tl.load(
+            lora_a + ranks[:, None] * COLUMNS + columns[None, :], (ranks < RANK)[:, None], 0
+        )
         tile = tl.dot(b, a, tile)
     tl.store(out + cells, tile.to(out.dtype.element_ty), inside[:, None])
 

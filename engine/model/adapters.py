@@ -42,6 +42,10 @@ class Target:
     in_features: int
     out_features: int
 
+    @property
+    def num_weights(self) -> int:
+        return self.rank * (self.in_features + self.out_features)
+
     def shape(self, matrix: str) -> tuple[int, int]:
         return (self.rank, self.in_features) if matrix == "A" else (self.out_features, self.rank)
 
@@ -66,6 +70,10 @@ class Adapters:
             for path, linear in linears.items()
             if check_target_module_exists(self.config, path)
         }
+        self.weights_per_layer = [
+            sum(self.targets[path].num_weights for path in self.targets.keys() & paths)
+            for paths in map(architecture.linears, range(architecture.num_layers))
+        ]
         if self.folder:
             self._check_tensors(self.folder / WEIGHTS_FILE)
             return
@@ -117,7 +125,7 @@ class Adapters:
             if found.get(name) != wanted.get(name):
                 raise UserError(
                     f"init_adapter: {name} is {found.get(name, 'absent')} in {file}, but plain "
-                    f"LoRA on this model's decoder layers needs it to be {wanted.get(name, 'absent')}."
+                    f"LoRA on this model's layers needs it to be {wanted.get(name, 'absent')}."
                 )
         if not wanted:
             raise UserError(f"init_adapter: {file} adapts no layer of this model.")
@@ -147,6 +155,8 @@ def _read_config(folder: Path) -> LoraConfig:
         if stored.get(key):
             raise UserError(f"init_adapter: {folder} sets {key}, which is not supported.")
     # These methods subtract the starting adapter from the base, which is then another model.
-    if str(stored.get("init_lora_weights")).startswith(("pissa", "olora", "corda", "loftq", "lora_ga")):
+    if str(stored.get("init_lora_weights")).startswith(
+        ("pissa", "olora", "corda", "loftq", "lora_ga")
+    ):
         raise UserError(f"init_adapter: {folder} needs an altered base; convert it to plain LoRA.")
     return config

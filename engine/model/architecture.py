@@ -34,6 +34,10 @@ class Architecture:
     def layer(self, index: int) -> str:
         return f"{self.layers}.{index}"
 
+    def parts(self) -> list[str]:
+        """The embedding, each decoder layer, and the head."""
+        return [self.embedding, *map(self.layer, range(self.num_layers)), self.head]
+
     def part(self, path: str) -> nn.Module:
         module: nn.Module = self.skeleton.get_submodule(path)
         return module
@@ -79,5 +83,5 @@ def _check_supported(config: PreTrainedConfig, max_length: int) -> None:
     }.get(rope["rope_type"], max_length)
     if max_length > limit:
         raise UserError(
-            f"max_length: with {rope['rope_type']} RoPE, this model trains on at most {limit} tokens."
+            f"max_length: with {rope['rope_type']} RoPE, this model takes at most {limit} tokens."
         )

@@ -14,6 +14,7 @@ from torch.utils.checkpoint import (
 )
 
 from ..kernels.attention import attention
+from ..kernels.join import teach_compiler
 from ..kernels.matmul import frozen_matmul
 from .row import Row
 
@@ -52,7 +53,7 @@ def _keeping(*operators: Any) -> Any:
     """A checkpoint context that keeps the outputs of these operators, and nothing else."""
     names = tuple(map(str, operators))
     context: Any = partial(create_selective_checkpoint_contexts, partial(_policy, names))
-    context.cache_hash = repr(names)  # torch caches a graph only if its context has this, and pickles
+    context.cache_hash = repr(names)  # torch caches a graph only if this is set
     return context
 
 
@@ -72,13 +73,16 @@ def _fast_call(recompute: bool, layer: nn.Module, *tensors: Tensor) -> Any:
 
 @cache
 def _compiled() -> Callable[..., Tensor]:
-    # Stock attention, dropout and the stacked linears set state that they undo before the layer returns.
+    teach_compiler()
+    # Stock attention, dropout and the stacked linears set state, and undo it within the layer.
     torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint = True
     # Layers share their graphs; only layers whose adapters differ in shape add more.
     torch._dynamo.config.recompile_limit = 256
     # The kernels' autograd functions are traced whole, so graphs that hold them are safe to cache.
     torch._functorch.config.autograd_cache_allow_custom_autograd_functions = True
-    logging.getLogger("torch._higher_order_ops.wrap").setLevel(logging.ERROR)  # advice on context_fn
+    logging.getLogger("torch._higher_order_ops.wrap").setLevel(
+        logging.ERROR
+    )  # advice on context_fn
     return torch.compile(_fast_call, fullgraph=True, dynamic=False)
 
 

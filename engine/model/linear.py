@@ -75,12 +75,10 @@ class StackedLinear(nn.Module):
         x, dropped = x.squeeze(0), []
         if (keys := self.dropout.token_keys) is not None:
             dropped = [dropout(x, keys, a.channel_keys, self.dropout.share) for a in self.adapters]
-        y = lora_matmul(x, self.stack, parts, self._lora(x.dtype), self.fold, dropped)
+        ys = lora_matmul(x, self.stack, parts, self._lora(x.dtype), self.fold, dropped)
         if self.bias is not None:
-            y = y + self.bias
-        if len(self.outputs) == 1:
-            return y[None]
-        first, *others = y[None].split(self.stack.widths, dim=2)
+            ys = tuple(map(torch.add, ys, self.bias.split(self.stack.widths)))
+        first, *others = (y[None] for y in ys)
         for member, output in enumerate(others, 1):
             self.outputs[member] = output
         return first

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from huggingface_hub import hf_hub_download
-from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
+from huggingface_hub.errors import EntryNotFoundError
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig
@@ -34,7 +34,7 @@ class Source:
         self.trust_remote_code = trust_remote_code
         config_file = self.find("config.json")
         if config_file is None:
-            raise UserError(f"model_name_or_path: {name} has no config.json.")
+            raise UserError(f"model_name_or_path: {self._lacks('config.json')}.")
         if not self.is_local:
             self.revision = config_file.parent.name  # the cache names a snapshot by its commit
         with self._reading("config.json"):
@@ -49,11 +49,9 @@ class Source:
             return path if path.is_file() else None
         try:
             return Path(hf_hub_download(self.name, filename, revision=self.revision))
-        except Exception as error:
-            if isinstance(error, EntryNotFoundError) and not isinstance(
-                error, LocalEntryNotFoundError
-            ):
-                return None
+        except EntryNotFoundError:  # also when the Hub is out of reach and the cache lacks it
+            return None
+        except Exception as error:  # of many unrelated types
             raise UserError(
                 f"model_name_or_path: {self.name} is not a folder, and the Hub did not give its "
                 f"{filename}: {str(error).splitlines()[0]}"
@@ -91,11 +89,18 @@ class Source:
             )
         return tensor
 
+    def _lacks(self, filename: str) -> str:
+        if self.is_local:
+            return f"{self.name} has no {filename}"
+        return (
+            f"{self.name} is not a folder, and the Hub is out of reach or has no {filename} there"
+        )
+
     @contextmanager
     def _open(self, filename: str) -> Iterator[Any]:
         path = self.find(filename)
         if path is None:
-            raise UserError(f"{self.name} has no {filename}; weights must be in safetensors.")
+            raise UserError(f"{self._lacks(filename)}. Weights must be in safetensors.")
         try:
             with safe_open(path, "pt") as shard:
                 yield shard

@@ -4,6 +4,8 @@ Each layer takes `(x, *row)`, where x is token ids or the hidden state, (1, toke
 row is integers. The last one returns the row's summed loss.
 """
 
+from collections.abc import Iterable
+
 import torch
 from torch import Tensor, nn
 
@@ -66,6 +68,14 @@ class Head(nn.Module):
         hidden, row = inputs[0], Row(*inputs[1:])
         chosen = hidden.squeeze(0).index_select(0, row.supervised)
         return head_loss(self.norm(chosen), self.weight, row.targets)
+
+
+def run_layers(layers: Iterable[nn.Module], x: Tensor, row: Row) -> Tensor:
+    """The hidden state after these layers, or after the head, the summed loss."""
+    outputs: tuple[Tensor, ...] | Tensor = (x, *row)
+    for layer in layers:
+        outputs = layer(outputs)
+    return outputs[0] if isinstance(outputs, tuple) else outputs
 
 
 def adapter_parameters(module: nn.Module) -> dict[str, nn.Parameter]:

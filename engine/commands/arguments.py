@@ -1,0 +1,132 @@
+"""Reads options from flags and from a YAML file."""
+
+import difflib
+import re
+from collections.abc import Sequence
+from dataclasses import MISSING, Field, fields
+from pathlib import Path
+from typing import Any, get_args, get_origin
+
+import yaml
+from jsonargparse import ArgumentError, ArgumentParser
+
+from ..config import Options
+from ..errors import UserError
+
+FOREIGN_NAMES = {
+    "base_model": "model_name_or_path",
+    "model_name": "model_name_or_path",
+    "data_path": "dataset_name",
+    "dataset": "dataset_name",
+    "cutoff_len": "max_length",
+    "max_seq_length": "max_length",
+    "sequence_len": "max_length",
+    "lora_rank": "lora_r",
+    "load_in_4bit": "quantization",
+    "load_in_8bit": "quantization",
+    "bf16": "dtype",
+    "fp16": "dtype",
+    "lr": "learning_rate",
+    "num_epochs": "num_train_epochs",
+    "warmup_ratio": "warmup_steps",
+    "micro_batch_size": "micro_batch_tokens",
+    "gradient_checkpointing": "recompute",
+}
+"""Other trainers' names for our options."""
+
+
+def parse(kind: type[Options], arguments: Sequence[str], command: str) -> dict[str, Any]:
+    """The options that were given. Flags win over `--config`, wherever they stand."""
+    options = {option.name: option for option in fields(kind)}
+    flags = [
+        _spelled(argument, [*options, "config", "help", "local_rank"]) for argument in arguments
+    ]
+    parser = _parser(options, command)
+    try:
+        given = parser.parse_args(flags, defaults=False).as_dict()
+    except ArgumentError as error:
+        raise UserError(_explained(error, options)) from None
+    given.pop("local_rank", None)
+    if file := given.pop("config", None):
+        try:
+            given = parser.parse_object(_read(file, options), defaults=False).as_dict() | given
+        except ArgumentError as error:
+            raise UserError(f"{file}: {_explained(error, options)}") from None
+    return given
+
+
+def default_of(option: Field[Any]) -> Any:
+    return option.default if option.default_factory is MISSING else option.default_factory()
+
+
+def describe(kind: Any) -> str:
+    """An option's type in a few words."""
+    words = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
+    if get_origin(kind) in (list, dict):
+        return f"a {'list' if get_origin(kind) is list else 'mapping'}"
+    if members := [member for member in get_args(kind) if member is not type(None)]:
+        return " or ".join(m if isinstance(m, str) else describe(m) for m in members)
+    return words[kind]
+
+
+def _parser(options: dict[str, Field[Any]], command: str) -> ArgumentParser:
+    parser = ArgumentParser(prog=command, usage="%(prog)s [options]", exit_on_error=False)
+    parser.add_argument("--config", help="A YAML file whose keys are these options. Flags win.")
+    parser.add_argument("--local_rank", type=int, help="==SUPPRESS==")  # the launcher adds it
+    groups: dict[str, Any] = {}
+    for name, option in options.items():
+        settings: dict[str, Any] = {"type": option.type}
+        if option.type is bool:
+            settings |= {"nargs": "?", "const": True}
+        elif get_origin(option.type) is list:
+            settings = {"type": str, "nargs": "+"}
+        title = option.metadata["group"]
+        group = groups.get(title) or groups.setdefault(title, parser.add_argument_group(title))
+        group.add_argument(
+            f"--{name}", default=default_of(option), help=option.metadata["help"], **settings
+        )
+    return parser
+
+
+def _spelled(argument: str, known: Sequence[str]) -> str:
+    flag = re.match(r"--([\w-]+)", argument)
+    return f"--{_known(flag[1], known)}{argument[flag.end() :]}" if flag else argument
+
+
+def _known(spelling: str, known: Sequence[str]) -> str:
+    name = spelling.replace("-", "_")
+    if name in known:
+        return name
+    close = (
+        [FOREIGN_NAMES[name]]
+        if name in FOREIGN_NAMES
+        else difflib.get_close_matches(name, known, 1)
+    )
+    hint = f"Did you mean {close[0]}?" if close else "--help lists them."
+    raise UserError(f"There is no option {spelling}. {hint}")
+
+
+def _read(file: str, options: dict[str, Field[Any]]) -> dict[str, Any]:
+    try:
+        stored = yaml.safe_load(Path(file).expanduser().read_bytes()) or {}
+    except (OSError, yaml.YAMLError) as error:
+        raise UserError(f"config: cannot read {file}: {error}") from None
+    if not isinstance(stored, dict):
+        raise UserError(f"config: {file} must hold lines of `option: value`.")
+    values = {_known(str(key), list(options)): value for key, value in stored.items()}
+    for name, value in values.items():
+        # YAML's own idea of a type must not matter: `partition: [19, 13]`, `output_dir: 2024`.
+        kind = options[name].type
+        if get_origin(kind) is list:
+            values[name] = value if isinstance(value, list) else [value]
+        elif str in (kind, *get_args(kind)) and not isinstance(value, dict | None):
+            values[name] = ",".join(map(str, value)) if isinstance(value, list) else str(value)
+    return values
+
+
+def _explained(error: ArgumentError, options: dict[str, Field[Any]]) -> str:
+    key = re.search(r'Parser key "(\w+)"', str(error))
+    value = re.search(r"(?:Got|Given) value: (.*)", str(error))
+    if key and value and key[1] in options:
+        return f"{key[1]} must be {describe(options[key[1]].type)}, not {value[1]}."
+    return str(error)

@@ -1,0 +1,121 @@
+"""Everything that is read and checked before a plan is made. No weight is touched."""
+
+from typing import Any
+
+import torch
+
+from ..config import Options
+from ..data.examples import Dataset, prepare
+from ..data.files import Rows
+from ..data.steps import Steps
+from ..errors import UserError
+from ..kernels.formats import FORMATS
+from ..model.adapters import Adapters
+from ..model.architecture import Architecture
+from ..model.loading import Loader
+from ..model.source import Source
+from ..planning.advice import why_idle, why_not_fit
+from ..planning.device_map import read_max_memory
+from ..planning.planner import make_plan
+from ..planning.profiles import Profile, read_profile
+from ..planning.request import Request
+from ..planning.workload import ModelShape, Workload
+from ..reporting.plan import PlanReport
+
+
+class Job:
+    def __init__(self, options: Options, num_gpus: int, dtype: str, rows: Rows | None) -> None:
+        """With no `rows`, every example is taken to be `max_length` long."""
+        assert options.model_name_or_path
+        self.options, self.dtype = options, getattr(torch, dtype)
+        self.memory_limits = read_max_memory(options.max_memory, num_gpus)
+        self.source = Source(
+            options.model_name_or_path, options.model_revision, options.trust_remote_code
+        )
+        self.architecture = Architecture(self.source.config, options.max_length)
+        self.request = Request.read(options, self.architecture.parts(), num_gpus)
+        self.adapters = Adapters(options, self.architecture)
+        self.shape = self._shape(dtype)
+        self.saved_profile = None
+        if options.profile:
+            self.saved_profile = read_profile(options.profile).for_model(self.shape)
+
+        self.batch_size = options.examples_per_step(num_gpus)
+        self.data: tuple[Dataset, Steps] | None = None
+        if rows is None:
+            self.workload = Workload.of_full_rows(self.shape, self.batch_size, options.max_length)
+        else:
+            dataset = prepare(rows, self.source.tokenizer, self.shape.vocabulary, options)
+            steps = Steps(dataset.train, self.batch_size, options)
+            self.data = dataset, steps
+            self.workload = steps.workload(self.shape, dataset.validation)
+
+    def plan(self, profile: Profile) -> PlanReport:
+        workload, request = self.workload, self.request
+        plan, naive = make_plan(workload, profile, request), None
+        if not plan.fits:
+            advice: str | None = why_not_fit(plan, workload, profile, request)
+        else:
+            advice = why_idle(plan, workload)
+            if len(profile.cards) > 1 and request.schedule != "naive":
+                naive = make_plan(workload, profile, Request(len(profile.cards), "naive"))
+        return PlanReport(
+            plan, profile, self._facts(), naive if naive and naive.fits else None, advice
+        )
+
+    def loader(self, device: torch.device, source: Source | None) -> Loader:
+        """With no `source`, weights are random."""
+        quantization = self.options.quantization
+        return Loader(self.architecture, self.adapters, source, quantization, device, self.dtype)
+
+    def _shape(self, dtype: str) -> ModelShape:
+        config, options = self.architecture.config, self.options
+        matrices = [linear.weight.shape for linear in self.architecture.linears(0).values()]
+        stored = FORMATS[options.quantization].stored_bytes
+        return ModelShape(
+            num_layers=config.num_hidden_layers,
+            hidden=config.hidden_size,
+            mlp=config.intermediate_size,
+            query_width=config.num_attention_heads * config.head_dim,
+            key_width=config.num_key_value_heads * config.head_dim,
+            vocabulary=config.vocab_size,
+            tied=config.tie_word_embeddings,
+            quantization=options.quantization,
+            dtype=dtype,
+            layer_weights=sum(shape.numel() for shape in matrices),
+            layer_bytes=sum(stored(rows, columns, self.dtype) for rows, columns in matrices),
+            adapter_weights=max(self.adapters.weights_per_layer),
+            dropout=self.adapters.config.lora_dropout > 0,
+            optimizer_states=2 if options.optim == "adamw" else 0,
+        )
+
+    def _facts(self) -> dict[str, Any]:
+        num_trainable = sum(self.adapters.weights_per_layer)
+        facts = {
+            "model": self.source.name,
+            "num_layers": self.shape.num_layers,
+            "quantization": self.shape.quantization,
+            "dtype": self.shape.dtype,
+            "num_weights": self.architecture.skeleton.num_parameters() + num_trainable,
+            "num_trainable": num_trainable,
+            "batch_size": self.batch_size,
+        }
+        if self.data:
+            dataset, steps = self.data
+            facts |= {
+                "num_examples": len(dataset.train),
+                "num_validation_examples": len(dataset.validation),
+                "num_cut_rows": dataset.num_cut_rows,
+                "num_dropped_rows": dataset.num_dropped_rows,
+                "num_steps": steps.total,
+                "num_epochs": steps.total / steps.per_epoch,
+            }
+        return facts
+
+
+def choose_dtype(options: Options, has_gpus: bool, all_have_bfloat16: bool) -> str:
+    if options.dtype == "bfloat16" and has_gpus and not all_have_bfloat16:
+        raise UserError("dtype bfloat16 needs cards from Ampere on; use float16, or auto.")
+    if options.dtype != "auto":
+        return options.dtype
+    return "float32" if not has_gpus else "bfloat16" if all_have_bfloat16 else "float16"

@@ -1,0 +1,112 @@
+"""The entry points. They import little, so that help and misspelt options are answered at once."""
+
+import base64
+import json
+import os
+import socket
+import sys
+import traceback
+from collections.abc import Sequence
+from typing import NoReturn
+
+from ..config import LaunchOptions, Options, PlanOptions
+from ..errors import UserError
+from .arguments import parse
+
+USAGE = """usage: stagetune COMMAND [options]
+
+  train   fine-tune a model over several GPUs; with no options, run the demo
+  plan    show the layout, memory and speed for some cards, with no GPU
+
+stagetune COMMAND --help lists the options."""
+
+
+def main() -> None:
+    """The `stagetune` command."""
+    command, *arguments = sys.argv[1:] or ["--help"]
+    try:
+        if command in ("-h", "--help"):
+            print(USAGE)
+        elif command == "train" and "RANK" in os.environ:
+            train_rank(arguments)
+        elif command == "train":
+            _launch(arguments)
+        elif command == "plan":
+            options = PlanOptions(**parse(PlanOptions, arguments, "stagetune plan"))
+            _prepare_libraries()
+            from . import plan
+
+            plan.run(options)
+        else:
+            raise UserError(f"There is no command {command}.\n{USAGE}")
+    except UserError as error:
+        _report(error)
+        sys.exit(error.exit_status)
+
+
+def train_rank(*runs: Sequence[str]) -> NoReturn:
+    """One rank of `train`, under any launcher or none. It trains once for each command line."""
+    world, status = None, 0
+    try:
+        if {"-h", "--help"} & set(runs[0]):
+            if os.environ.get("RANK", "0") == "0":
+                parse(Options, ["--help"], "launch/train.py")
+            sys.exit()
+        _prepare_libraries()
+        from ..runtime.world import World
+
+        world = World()
+        from . import train
+
+        for arguments in runs:
+            train.run(arguments, world)
+    except UserError as error:  # raised on every rank alike, once they have met
+        if world is None or world.rank == 0:
+            _report(error)
+        if world:
+            world.barrier()  # the launcher stops all ranks when the first one exits
+        status = error.exit_status
+    except KeyboardInterrupt:
+        status = 130
+    except Exception:
+        traceback.print_exc()
+        status = 1
+    # Tearing down a process group can wait for ever on a rank that is gone.
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(status)
+
+
+def _launch(arguments: Sequence[str]) -> None:
+    """Becomes DeepSpeed's launcher, on the first visible cards and a free port."""
+    wanted = LaunchOptions(**parse(LaunchOptions, arguments, "stagetune train")).num_gpus
+    _prepare_libraries()
+    import torch
+
+    visible = torch.cuda.device_count()
+    count = wanted or visible or 1
+    if visible and count > visible:
+        raise UserError(f"num_gpus is {count}, but {visible} GPUs are visible.")
+    named = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")[:visible]
+    cards = named[:count] if visible and named[0] else list(range(count))
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    world = base64.urlsafe_b64encode(json.dumps({"localhost": cards}).encode()).decode()
+    launcher = ["-m", "deepspeed.launcher.launch", f"--world_info={world}", f"--master_port={port}"]
+    ranks = ["--log_level=error", "--no_local_rank", "--module", "engine", "train", *arguments]
+    os.execv(sys.executable, [sys.executable, *launcher, *ranks])
+
+
+def _prepare_libraries() -> None:
+    # Rows differ in length, and fixed segments would fragment.
+    if "PYTORCH_ALLOC_CONF" not in os.environ:
+        os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    import torch
+
+    # Left to guess, DeepSpeed says what it chose on standard output.
+    os.environ["DS_ACCELERATOR"] = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def _report(error: UserError) -> None:
+    print(f"error: {error}", file=sys.stderr, flush=True)

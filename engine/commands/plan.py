@@ -1,0 +1,56 @@
+"""`plan`: the layout for some cards, from the model's config.json alone."""
+
+import json
+from dataclasses import replace
+
+import torch
+
+from ..config import PlanOptions
+from ..data.files import read_rows
+from ..errors import UserError
+from ..planning import catalogue
+from ..planning.profiles import Profile, read_profile
+from ..reporting import timeline
+from ..reporting.progress import open_console
+from ..storage.run_folder import write_report
+from .job import Job, choose_dtype
+
+
+def run(options: PlanOptions) -> None:
+    if not options.model_name_or_path:
+        raise UserError("model_name_or_path is missing.")
+    saved = read_profile(options.profile) if options.profile else None
+    names = _card_names(options, saved)
+    if saved:
+        dtype = saved.model.dtype if options.dtype == "auto" else options.dtype
+    else:
+        has_bfloat16 = all(catalogue.find(name).ampere_or_later for name in names)
+        dtype = choose_dtype(options, True, has_bfloat16)
+
+    rows = read_rows(options.dataset_name) if options.dataset_name else None
+    job = Job(options, len(names), dtype, rows)
+    profile = job.saved_profile or catalogue.estimate(names, job.workload)
+    if job.saved_profile and options.gpus:
+        by_name = {card.name: card for card in profile.cards}
+        if unknown := set(names) - by_name.keys():
+            raise UserError(f"gpus: the profile has no {unknown.pop()}, only {', '.join(by_name)}.")
+        profile = replace(profile, cards=tuple(by_name[name] for name in names))
+    report = job.plan(profile.with_memory(job.memory_limits))
+
+    if options.trace:
+        write_report(options.trace, timeline.trace(report.plan.timeline))
+    if options.json:
+        print(json.dumps(report.to_json()))
+    else:
+        report.show(open_console())
+
+
+def _card_names(options: PlanOptions, saved: Profile | None) -> list[str]:
+    if options.gpus:
+        return catalogue.card_names(options.gpus)
+    if saved:
+        return [card.name for card in saved.cards]
+    if not torch.cuda.is_available():
+        raise UserError("This machine has no GPU. Name the cards, as in --gpus rtx3090,rtx3090.")
+    cards = range(torch.cuda.device_count())
+    return [catalogue.short_name(torch.cuda.get_device_name(card)) for card in cards]

@@ -1,0 +1,152 @@
+"""The plan, for people and for scripts."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from rich.console import Console
+from rich.table import Table
+
+from ..planning.planner import Plan
+from ..planning.profiles import Profile
+from . import timeline
+from .metrics import StepRecord
+
+GIB = 2**30
+
+
+@dataclass(frozen=True)
+class PlanReport:
+    plan: Plan
+    profile: Profile
+    facts: dict[str, Any]
+    """The job's counts: examples, steps and so on."""
+    naive: Plan | None
+    """The best naive split of the same cards, if there are several and one fits."""
+    advice: str | None
+
+    @property
+    def speedup(self) -> float | None:
+        return self.naive.step_seconds / self.plan.step_seconds if self.naive else None
+
+    def to_json(self) -> dict[str, Any]:
+        plan = self.plan
+        return {
+            "fits": plan.fits,
+            "advice": self.advice,
+            **self.facts,
+            "schedule": plan.schedule.name,
+            "slack": plan.schedule.slack,
+            "num_stages": plan.schedule.num_stages,
+            "num_replicas": plan.num_replicas,
+            "partition": [chunk.num_layers for chunk in plan.chunks],
+            "micro_batch_tokens": plan.micro_batch_tokens,
+            "num_micro_batches": plan.num_micro_batches,
+            "timings": "measured" if self.profile.measured else "catalogue",
+            "step_seconds": plan.step_seconds,
+            "tokens_per_second": plan.tokens_per_second,
+            "speedup_over_naive": self.speedup,
+            "devices": [self._device(rank) for rank in range(len(self.profile.cards))],
+        }
+
+    def show(self, console: Console) -> None:
+        plan, facts = self.plan, self.facts
+        console.print(
+            f"{facts['model']}: {facts['num_layers']} layers, quantization "
+            f"{facts['quantization']}, {facts['dtype']}; {facts['num_trainable']:,} of "
+            f"{facts['num_weights']:,} weights train "
+            f"({facts['num_trainable'] / facts['num_weights']:.2%})"
+        )
+        if "num_examples" in facts:
+            console.print(
+                f"{facts['num_examples']:,} examples, and {facts['num_validation_examples']:,} for "
+                f"validation; {facts['num_cut_rows']:,} rows cut at max_length, "
+                f"{facts['num_dropped_rows']:,} dropped with nothing supervised\n"
+                f"{facts['batch_size']} examples per step, {facts['num_steps']:,} steps, "
+                f"{facts['num_epochs']:.3g} epochs"
+            )
+        else:
+            console.print(
+                f"{facts['batch_size']} examples per step, each taken to be max_length long"
+            )
+        console.print(
+            f"{plan.schedule.num_stages} stages x {plan.num_replicas} replicas, schedule "
+            f"{plan.schedule.name}; about {plan.num_micro_batches} micro-batches a step, of up to "
+            f"{plan.micro_batch_tokens:,} tokens\n"
+        )
+        console.print(self._layout_table())
+        if plan.fits:
+            basis = "measured layers" if self.profile.measured else "the card catalogue"
+            over = f", {self.speedup:.2f}x the naive split" if self.speedup else ""
+            console.print(
+                f"\nProjected from {basis}: {plan.tokens_per_second:,.0f} tokens/s{over}; "
+                f"{plan.step_seconds:.3g} s a step"
+            )
+            if plan.schedule.num_stages > 1:
+                for stage, line in enumerate(
+                    timeline.draw(plan.timeline, max(20, console.width - 10))
+                ):
+                    console.print(f"stage {stage:<3} {line}")
+                console.print(timeline.LEGEND, style="dim")
+        if self.advice:
+            console.print(f"\n{self.advice}", style="yellow")
+
+    def show_outcome(self, console: Console, steps: list[StepRecord]) -> None:
+        """What each rank did in a median step, beside the prediction."""
+        record = sorted(steps, key=lambda each: each.step_seconds)[len(steps) // 2]
+        table = _table("rank", "busy s", "predicted", "peak GiB", "predicted")
+        for rank, (own, last) in enumerate(zip(record.ranks, steps[-1].ranks, strict=True)):
+            device = self._device(rank)
+            table.add_row(
+                str(rank),
+                f"{own.busy_seconds:.3g}",
+                f"{device['busy_seconds']:.3g}",
+                f"{last.peak_allocated_bytes / GIB:.2f}",
+                f"{device['tensor_bytes'] / GIB:.2f}",
+            )
+        console.print(
+            f"A median step took {record.step_seconds:.3g} s; "
+            f"the plan said {self.plan.step_seconds:.3g}."
+        )
+        console.print(table)
+
+    def _device(self, rank: int) -> dict[str, Any]:
+        plan, card = self.plan, self.profile.cards[rank]
+        stage, replica = divmod(rank, plan.num_replicas)
+        load, chunks = plan.loads[stage], plan.schedule.chunks_of(stage)
+        return {
+            "name": card.name,
+            "stage": stage,
+            "replica": replica,
+            "layers": [index for chunk in chunks for index in plan.layers(chunk)],
+            "recomputed_layers": [index for chunk in chunks for index in plan.recomputed(chunk)],
+            "embedding": any(chunk.has_embedding for chunk in load.chunks),
+            "head": any(chunk.has_head for chunk in load.chunks),
+            "weight_bytes": load.weight_bytes,
+            "tensor_bytes": load.tensor_bytes,
+            "peak_bytes": load.peak_bytes,
+            "memory_bytes": card.memory_bytes,
+            "busy_seconds": load.seconds,
+        }
+
+    def _layout_table(self) -> Table:
+        table = _table("rank", "card", "holds", "recomputed", "peak GiB", "of", "busy")
+        for rank in range(len(self.profile.cards)):
+            device = self._device(rank)
+            ranges = filter(
+                None, map(self.plan.layers, self.plan.schedule.chunks_of(device["stage"]))
+            )
+            parts = [f"{each[0]}-{each[-1]}" if len(each) > 1 else str(each[0]) for each in ranges]
+            table.add_row(
+                str(rank),
+                device["name"],
+                ", ".join(["embedding"] * device["embedding"] + parts + ["head"] * device["head"]),
+                f"{len(device['recomputed_layers'])} of {len(device['layers'])}",
+                f"{device['peak_bytes'] / GIB:.1f}",
+                f"{device['memory_bytes'] / GIB:.1f}",
+                f"{device['busy_seconds'] / self.plan.step_seconds:.0%}",
+            )
+        return table
+
+
+def _table(*headers: str) -> Table:
+    return Table(*headers, box=None, pad_edge=False)

@@ -1,0 +1,49 @@
+"""The terminal: a live bar, or plain lines when output is piped."""
+
+import statistics
+from collections import deque
+from datetime import timedelta
+from typing import Self
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+
+from .metrics import StepRecord
+
+
+def open_console(quiet: bool = False) -> Console:
+    """A console that prints users' text as it is."""
+    return Console(quiet=quiet, markup=False, emoji=False, highlight=False, soft_wrap=True)
+
+
+class StepProgress:
+    def __init__(self, console: Console, num_steps: int) -> None:
+        self._console, self._num_steps = console, num_steps
+        self._recent: deque[StepRecord] = deque(maxlen=20)
+        self._is_live = console.is_terminal and not console.quiet
+        columns = (MofNCompleteColumn(), BarColumn(bar_width=14), TextColumn("{task.description}"))
+        self._bar = Progress(*columns, console=console, disable=not self._is_live)
+        self._task = self._bar.add_task("", total=num_steps)
+
+    def __enter__(self) -> Self:
+        self._bar.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._is_live:
+            self._bar.stop()
+
+    def advance(self, record: StepRecord, logged: bool) -> None:
+        if record.step == 2:
+            self._recent.clear()  # the first step's time is mostly warm-up
+        self._recent.append(record)
+        seconds = statistics.fmean(each.step_seconds for each in self._recent)
+        rate = statistics.fmean(each.num_tokens for each in self._recent) / seconds
+        memory = max(rank.peak_reserved_bytes for rank in record.ranks) / 2**30
+        left = timedelta(seconds=round(seconds * (self._num_steps - record.step)))
+        status = f"loss {record.loss:.4f}  {rate:,.0f} tokens/s  {memory:.1f} GiB  ETA {left}"
+        self._bar.update(self._task, completed=record.step, description=status)
+        if record.skipped:
+            self._console.print(f"step {record.step} skipped: its loss or gradient is not finite")
+        elif logged and not self._is_live:
+            self._console.print(f"step {record.step}/{self._num_steps}  {status}")

@@ -1,0 +1,89 @@
+"""From summed gradients to an update: token weighting, loss scaling, clipping, learning rate."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.optim import SGD, AdamW, Optimizer
+
+from ..config import Options, count_or_share
+from .pipeline import Engine
+
+GROWTH_STEPS = 200
+"""Good steps in a row after which float16's loss scale doubles."""
+
+
+class Update(NamedTuple):
+    loss: float
+    grad_norm: float
+    learning_rate: float
+
+    @property
+    def skipped(self) -> bool:
+        return not math.isfinite(self.loss + self.grad_norm)
+
+
+def make_optimizer(parameters: Sequence[nn.Parameter], options: Options) -> Optimizer | None:
+    """None on a stage with nothing to train."""
+    if not parameters:
+        return None
+    kind = AdamW if options.optim == "adamw" else SGD
+    return kind(parameters, lr=options.learning_rate, weight_decay=options.weight_decay, fused=True)
+
+
+def learning_rate(options: Options, step: int, num_steps: int) -> float:
+    """The rate of a step, which counts from 1. As in transformers, warm-up starts at 0."""
+    curve, done = options.lr_scheduler_type, step - 1
+    warmup = 0 if curve == "constant" else count_or_share(options.warmup_steps, num_steps)
+    if done < warmup:
+        return options.learning_rate * done / warmup
+    progress = (done - warmup) / (num_steps - warmup)
+    decayed = {"linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}
+    return options.learning_rate * decayed.get(curve, 1)
+
+
+class Updater:
+    """Every rank sees the same loss and norm, so all clip, skip and rescale alike."""
+
+    def __init__(self, engine: Engine, options: Options, num_steps: int, dtype: torch.dtype):
+        self._engine, self._options, self._num_steps = engine, options, num_steps
+        self._parameters = [p for p in engine.module.parameters() if p.requires_grad]
+        self._scales_loss, self._good_steps = dtype == torch.float16, 0
+        self.loss_scale = 1.0
+        """Multiplies the summed loss, whose gradients are already far larger than a mean's."""
+
+    def update(self, step: int, loss_sum: Tensor, num_supervised: int) -> Update:
+        """`num_supervised` counts the tokens of the whole step, over all replicas."""
+        engine, options = self._engine, self._options
+        engine.average_gradients()
+        gradients = [p.grad for p in self._parameters if p.grad is not None]
+        squares = nn.utils.get_total_norm(gradients).to(loss_sum.device).square()
+        engine.sum_over_replicas(loss_sum)
+        totals = torch.stack([loss_sum, squares])
+        engine.sum_over_pipeline(totals)
+        loss, squared_norm = totals.tolist()
+
+        factor = engine.dp_world_size / (num_supervised * self.loss_scale)
+        update = Update(
+            loss / num_supervised,
+            math.sqrt(squared_norm) * factor,
+            learning_rate(options, step, self._num_steps),
+        )
+        if gradients and not update.skipped:
+            if options.max_grad_norm:
+                factor *= min(1, options.max_grad_norm / (update.grad_norm + 1e-6))
+            torch._foreach_mul_(gradients, factor)
+            engine.optimizer.param_groups[0]["lr"] = update.learning_rate
+            engine.apply_gradients()
+        for parameter in self._parameters:
+            parameter.grad = None
+
+        if self._scales_loss:
+            self._good_steps = 0 if update.skipped else self._good_steps + 1
+            if update.skipped:
+                self.loss_scale /= 2
+            elif self._good_steps % GROWTH_STEPS == 0:
+                self.loss_scale *= 2
+        return update

@@ -1,0 +1,95 @@
+"""The DeepSpeed subclasses. Every use of a private DeepSpeed name is in this module."""
+
+import io
+import logging
+from collections.abc import Collection
+from contextlib import redirect_stdout
+from itertools import accumulate, chain, islice, pairwise
+from typing import Any
+
+import deepspeed
+from deepspeed.pipe import LayerSpec, PipelineModule
+from deepspeed.runtime.config import DeepSpeedConfig
+from deepspeed.runtime.pipe.engine import PipelineEngine
+from torch import Tensor
+from torch.optim import Optimizer
+
+from ..model.loading import Loader
+from ..model.stages import Decoder, Embedding, Head
+from ..planning.planner import Plan
+
+
+def layer_specs(loader: Loader, recomputed: Collection[int] = ()) -> list[LayerSpec]:
+    """The whole model, unbuilt. These work in a stock `PipelineModule` too."""
+    layers = range(loader.architecture.num_layers)
+    decoders = [LayerSpec(Decoder, loader, index, index in recomputed) for index in layers]
+    return [LayerSpec(Embedding, loader), *decoders, LayerSpec(Head, loader)]
+
+
+def chunk_specs(loader: Loader, plan: Plan) -> list[list[LayerSpec]]:
+    """The same layers, cut into the plan's chunks."""
+    recomputed = {index for chunk in range(len(plan.chunks)) for index in plan.recomputed(chunk)}
+    specs = iter(layer_specs(loader, recomputed))
+    return [list(islice(specs, c.has_embedding + c.num_layers + c.has_head)) for c in plan.chunks]
+
+
+class ChunkedModule(PipelineModule):
+    """A pipeline module that is cut where the plan says, with one or two chunks on each stage."""
+
+    def __init__(self, loader: Loader, plan: Plan) -> None:
+        chunks = chunk_specs(loader, plan)
+        self.schedule, self.parts = plan.schedule, [0, *accumulate(map(len, chunks))]
+        deepspeed.logger.setLevel(logging.ERROR)
+        # Otherwise this op is compiled on the CPU, which needs a C++ compiler, and is never used.
+        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+        deepspeed.init_distributed()
+        with redirect_stdout(io.StringIO()):
+            super().__init__(chain(*chunks), num_stages=plan.schedule.num_stages)
+
+    def _partition_layers(self, method: str) -> None:
+        """The plan has done this."""
+
+    def _build(self) -> None:
+        self.chunks: dict[int, list[Any]] = {}
+        for chunk, (start, stop) in enumerate(pairwise(self.parts)):
+            if self.schedule.placement[chunk] == self.stage_id:
+                built = len(self.forward_funcs)
+                self._set_bounds(start, stop)
+                super()._build()
+                self.chunks[chunk] = self.forward_funcs[built:]
+
+
+class Engine(PipelineEngine):
+    """DeepSpeed's process grid, gradient reduction and optimizer step, for the executor to drive.
+
+    DeepSpeed's own precision and clipping stay off. The first would cast the float32 adapters, and
+    the second counts the first stage's gradients only.
+    """
+
+    def __init__(self, module: ChunkedModule, optimizer: Optimizer | None) -> None:
+        config = {"train_micro_batch_size_per_gpu": 1, "gradient_clipping": 0.0}
+        super().__init__(
+            args=None,
+            model=module,
+            optimizer=optimizer,
+            mpu=module.mpu(),
+            config=config,
+            config_class=DeepSpeedConfig(config, module.mpu()),
+        )
+
+    def average_gradients(self) -> None:
+        """Over the replicas of this stage."""
+        if self.is_data_parallel:
+            self._exec_reduce_grads()
+
+    def apply_gradients(self) -> None:
+        if self.optimizer is not None:
+            self._exec_optimizer_step()
+
+    def sum_over_pipeline(self, values: Tensor) -> None:
+        if self.is_pipe_parallel:
+            deepspeed.comm.all_reduce(values, group=self.grid.get_model_parallel_group())
+
+    def sum_over_replicas(self, values: Tensor) -> None:
+        if self.is_data_parallel:
+            deepspeed.comm.all_reduce(values, group=self.grid.get_data_parallel_group())

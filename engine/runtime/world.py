@@ -1,0 +1,124 @@
+"""This process among the ranks: its device, and how they agree on things."""
+
+import os
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import psutil
+import torch
+import torch.distributed as dist
+
+from ..errors import UserError
+
+T = TypeVar("T")
+
+PATIENCE = timedelta(hours=24)
+"""How long a rank waits for one that downloads, tokenises or loads. A dead one is seen at once."""
+STEP_PATIENCE = timedelta(minutes=30)
+"""How long it waits for a transfer."""
+
+
+class World:
+    """Joins the ranks that a launcher started, or stands alone if there was none."""
+
+    def __init__(self) -> None:
+        self.rank = int(os.environ.setdefault("RANK", "0"))
+        self.size = int(os.environ.setdefault("WORLD_SIZE", "1"))
+        self.local_rank = int(os.environ.setdefault("LOCAL_RANK", "0"))
+        self.local_size = int(
+            os.environ.get("LOCAL_SIZE") or os.environ.get("LOCAL_WORLD_SIZE") or self.size
+        )
+        has_gpu = torch.cuda.is_available()
+        self.device = torch.device("cuda", self.local_rank) if has_gpu else torch.device("cpu")
+        if not has_gpu:
+            torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // self.local_size))
+
+        one_machine = self.local_size == self.size
+        if one_machine:
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+        # With no device named here, NCCL opens a communicator, with a stream of its own, for each
+        # pair of ranks when they first use it. Groups that nothing uses take no GPU memory.
+        dist.init_process_group(
+            "nccl" if has_gpu else "gloo",
+            store=self._private_store() if one_machine else None,
+            rank=self.rank,
+            world_size=self.size,
+            timeout=STEP_PATIENCE,
+        )
+        self._control = dist.new_group(backend="gloo", timeout=PATIENCE)
+
+    def claim_device(self) -> None:
+        with self.agreeing():
+            if self.device.type == "cuda":
+                if self.local_rank >= (count := torch.cuda.device_count()):
+                    raise UserError(f"num_gpus is {self.local_size}, but {count} GPUs are visible.")
+                torch.cuda.set_device(self.device)
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, on every rank."""
+        values: list[Any] = [None] * self.size
+        dist.all_gather_object(values, value, self._control)
+        return values
+
+    def collect(self, value: T) -> list[T]:
+        """Every rank's value on rank 0, and nothing on the others."""
+        values: list[Any] = [None] * self.size * (self.rank == 0)
+        dist.gather_object(value, values or None, 0, self._control)
+        return values
+
+    def share(self, value: T | None) -> T:
+        """Rank 0's value."""
+        box: list[Any] = [value]
+        dist.broadcast_object_list(box, 0, self._control)
+        return box[0]
+
+    def barrier(self) -> None:
+        dist.barrier(self._control)
+
+    @contextmanager
+    def agreeing(self) -> Iterator[None]:
+        """If the block meets a user's mistake on any rank, it is raised on all of them.
+
+        The block must not wait for other ranks after a point where it may fail.
+        """
+        message = None
+        try:
+            yield
+        except UserError as error:
+            message = str(error)
+        if first := next(filter(None, self.gather(message)), None):
+            raise UserError(first)
+
+    def free_bytes(self) -> int:
+        """The memory that this rank's tensors could take now."""
+        if self.device.type == "cuda":
+            return torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved()
+        return int(psutil.virtual_memory().available) // self.local_size
+
+    def limit_memory(self, num_bytes: int) -> None:
+        if self.device.type == "cuda":
+            total = torch.cuda.mem_get_info()[1]
+            torch.cuda.set_per_process_memory_fraction(min(1.0, num_bytes / total))
+
+    def _private_store(self) -> dist.Store | None:
+        """A store that listens on loopback alone; torch's own listens on every interface."""
+        if self.size == 1:
+            return dist.HashStore()
+        if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
+            return None  # torchrun already serves one
+        port, listener = int(os.environ["MASTER_PORT"]), None
+        if self.rank == 0:
+            try:
+                listener = socket.create_server(("127.0.0.1", port)).detach()
+            except OSError as error:
+                raise UserError(
+                    f"Cannot listen on port {port}: {os.strerror(error.errno or 0)}. If another "
+                    "run has it, give the launcher a different --master_port."
+                ) from None
+        return dist.TCPStore(
+            "127.0.0.1", port, self.size, self.rank == 0, STEP_PATIENCE, master_listen_fd=listener
+        )
