@@ -7,6 +7,8 @@ import argparse
 import json
 import os
 import statistics
+import subprocess
+import sys
 import time
 from pathlib import Path
 from typing import Any
@@ -43,7 +45,9 @@ def load_stock(folder: str, liger: bool, device_map: Any) -> tuple[Any, Any]:
         folder, dtype=torch.bfloat16, quantization_config=nf4, device_map=device_map
     )
     # 16-bit adapters spare peft a float32 copy of every input: its fastest setting.
-    model = get_peft_model(base, LoraConfig(task_type="CAUSAL_LM", **ADAPTER), autocast_adapter_dtype=False)
+    model = get_peft_model(
+        base, LoraConfig(task_type="CAUSAL_LM", **ADAPTER), autocast_adapter_dtype=False
+    )
     for parameter in model.parameters():
         if parameter.requires_grad:
             parameter.data = parameter.data.bfloat16()
@@ -82,6 +86,14 @@ def time_steps(model: Any, rows: list[list[int]], batch_size: int, per_micro_bat
     }
 
 
+def time_peer(name: str, model: Path, rows: Path, batch_size: int, settings: list[str]) -> Any:
+    """Runs this file, beside the model, where Unsloth may leave its cache."""
+    command = [sys.executable, __file__, name, str(model), str(rows), f"--batch_size={batch_size}"]
+    command += [f"--setting={setting}" for setting in settings]
+    done = subprocess.run(command, cwd=model, stdout=subprocess.PIPE, text=True, check=True)
+    return json.loads(done.stdout.splitlines()[-1])
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("trainer", choices=["transformers", "device_map", "liger", "unsloth"])
@@ -103,8 +115,7 @@ def main() -> None:
         set_recompute(recompute == "full")
         results.append(
             {
-                "trainer": args.trainer,
-                "recompute": recompute,
+                "label": f"{args.trainer}, recompute {recompute}",
                 "micro_batch_tokens": int(per_micro_batch) * len(rows[0]),
                 **time_steps(model, rows, args.batch_size, int(per_micro_batch)),
             }

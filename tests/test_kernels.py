@@ -63,7 +63,7 @@ def test_stacked_lora_matmul_equals_the_formula(device, dtype, fold, name):
     b = torch.block_diag(b_q, x.new_zeros(64, 0), b_v)
     weight = expand(stack, parts, 192, torch.float32)
     expected = x.float() @ (weight + b.float() @ torch.cat([a_q, a_v]).float()).T
-    found = lora_matmul(x, stack, parts, ([a_q, a_v], b), fold)
+    found = torch.cat(lora_matmul(x, stack, parts, ([a_q, a_v], b), fold), dim=1)
 
     grad = torch.randn_like(found)
     assert distance(found, expected) < TOLERANCE[dtype]

@@ -1,0 +1,63 @@
+"""The naive split against each pipelined schedule, one example to a micro-batch.
+
+Ranks get a card each, or share one over NCCL, or take a share of the CPU's cores. With a card each,
+transformers' own device_map runs beside them.
+"""
+
+import tempfile
+from pathlib import Path
+
+import torch
+
+from . import peer, ranks, results
+from .workloads import write_checkpoint, write_config, write_rows
+
+
+def main() -> None:
+    num_cards = torch.cuda.device_count()
+    parser = results.command_line(__doc__)
+    parser.add_argument("--ranks", type=int, default=2)
+    parser.add_argument("--shape", default="8b" if num_cards else "small")
+    parser.add_argument("--length", type=int, default=2048 if num_cards else 256)
+    parser.add_argument("--micro_batches", type=int, default=16)
+    parser.add_argument("--steps", type=int, default=4 if num_cards else 8)
+    parser.add_argument("--schedules", nargs="+", default=["gpipe", "1f1b", "interleaved", "v"])
+    args = parser.parse_args()
+
+    where = (
+        "CPU ranks"
+        if not num_cards
+        else "cards"
+        if num_cards >= args.ranks
+        else "ranks on one card"
+    )
+    with tempfile.TemporaryDirectory() as scratch:
+        model = write_config(Path(scratch, "model"), args.shape)
+        num_rows = args.micro_batches * args.steps
+        rows = write_rows(Path(scratch, "rows.jsonl"), num_rows, args.length, args.shape)
+        common = {
+            "model_name_or_path": model,
+            "random_weights": True,
+            "dataset_name": rows,
+            "max_length": args.length,
+            "batch_size": args.micro_batches,
+            "micro_batch_tokens": args.length,
+            "max_steps": args.steps,
+            "num_stages": args.ranks,
+            "recompute": "none",
+        }
+        names = ["naive", *args.schedules]
+        runs = [common | {"schedule": n, "output_dir": Path(scratch, n)} for n in names]
+        ranks.train_each(args.ranks, runs, gpu=num_cards > 0)
+        found = [{"label": name, **ranks.outcome(Path(scratch, name))} for name in names]
+        if num_cards == args.ranks:
+            write_checkpoint(model, args.shape, "cpu")
+            found += peer.time_peer("device_map", model, rows, args.micro_batches, ["none:1"])
+    for result in found:
+        result["note"] = f"{result['tokens_per_second'] / found[0]['tokens_per_second']:.2f}x"
+    title = f"{args.shape} shape on {args.ranks} {where}, {args.micro_batches} micro-batches"
+    results.save_rates(args.output / f"overlap_{args.ranks}", title, found)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,92 @@
+"""Starts ranks on whatever this machine has, for the benchmarks and the tests.
+
+Run as a module, it is one rank that trains once for each command line in a JSON file, which spares
+the imports between runs.
+"""
+
+import json
+import os
+import socket
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+ROOT = Path(__file__).resolve().parents[1]
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return int(probe.getsockname()[1])
+
+
+def start(num_ranks: int, command: Sequence[str], gpu: bool, **popen: Any) -> list[Any]:
+    """`python *command` once per rank. With fewer cards than ranks, all share the first."""
+    common = os.environ | {"WORLD_SIZE": str(num_ranks), "MASTER_PORT": str(free_port())}
+    if not gpu:
+        common["CUDA_VISIBLE_DEVICES"] = ""
+    ranks = []
+    for rank in range(num_ranks):
+        own = {"RANK": str(rank), "LOCAL_RANK": str(rank)}
+        if gpu and torch.cuda.device_count() < num_ranks:
+            # NCCL refuses two ranks on one card, unless it takes them for two hosts.
+            own |= {"LOCAL_RANK": "0", "NCCL_HOSTID": f"rank{rank}", "NCCL_IB_DISABLE": "1"}
+        ranks.append(
+            subprocess.Popen([sys.executable, *command], env=common | own, cwd=ROOT, **popen)
+        )
+    return ranks
+
+
+def run(num_ranks: int, command: Sequence[str], gpu: bool) -> None:
+    """Starts the ranks and waits. If one fails, the others are stopped."""
+    ranks = start(num_ranks, command, gpu)
+    try:
+        while None in (codes := [rank.poll() for rank in ranks]) and not any(codes):
+            time.sleep(0.1)
+    finally:
+        for rank in ranks:
+            rank.kill()
+            rank.wait()
+    if any(codes):
+        raise RuntimeError(f"the ranks ended with {codes}")
+
+
+def flags(options: dict[str, Any]) -> list[str]:
+    return [f"--{name}={value}" for name, value in options.items()]
+
+
+def train_each(num_ranks: int, runs: Sequence[dict[str, Any]], gpu: bool) -> None:
+    with tempfile.NamedTemporaryFile("w", suffix=".json") as file:
+        json.dump(list(map(flags, runs)), file)
+        file.flush()
+        run(num_ranks, ["-m", "benchmarks.ranks", file.name], gpu)
+
+
+def metrics(folder: Path) -> list[dict[str, Any]]:
+    return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+
+
+def outcome(folder: Path) -> dict[str, Any]:
+    """A finished run's rate and memory, over its steps after the first, and its plan."""
+    steps = [line for line in metrics(folder) if "loss" in line][1:]
+    rates = [line["num_tokens"] / line["step_seconds"] for line in steps]
+    return {
+        "tokens_per_second": statistics.median(rates),
+        "spread": [min(rates), max(rates)],
+        "step_seconds": statistics.median(line["step_seconds"] for line in steps),
+        "peak_bytes": max(rank["peak_allocated_bytes"] for rank in steps[-1]["ranks"]),
+        "ranks": steps[-1]["ranks"],
+        "plan": json.loads((folder / "plan.json").read_text()),
+    }
+
+
+if __name__ == "__main__":
+    from engine.commands.main import train_rank
+
+    train_rank(*json.loads(Path(sys.argv[1]).read_text()))

@@ -1,0 +1,46 @@
+"""Writes a benchmark's figures as JSON, and as a bar chart."""
+
+import argparse
+import json
+import os
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import torch
+from matplotlib.figure import Figure
+
+PACKAGES = ("torch", "transformers", "peft", "bitsandbytes", "deepspeed", "liger-kernel", "unsloth")
+
+
+def command_line(description: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--output", type=Path, default=Path("runs/benchmarks"), help="a folder")
+    return parser
+
+
+def save(file: Path, results: list[dict[str, Any]]) -> None:
+    cards = [torch.cuda.get_device_name(card) for card in range(torch.cuda.device_count())]
+    versions = {
+        name: found.version for name in PACKAGES for found in metadata.distributions(name=name)
+    }
+    machine = {"cards": cards, "cores": len(os.sched_getaffinity(0)), "versions": versions}
+    file.parent.mkdir(parents=True, exist_ok=True)
+    file.write_text(json.dumps(machine | {"results": results}, indent=1))
+
+
+def save_rates(file: Path, title: str, results: list[dict[str, Any]]) -> None:
+    """`file` with the suffixes .json and .png. Each result has a label, a rate and a note."""
+    save(file.with_suffix(".json"), results)
+    figure = Figure(figsize=(8, 1.2 + 0.32 * len(results)), layout="constrained")
+    axes = figure.subplots()
+    rates = [result["tokens_per_second"] for result in results]
+    colours = ["tab:blue" if "plan" in result else "tab:gray" for result in results]
+    bars = axes.barh([result["label"] for result in results], rates, color=colours)
+    notes = [f"{result['tokens_per_second']:,.0f} ({result['note']})" for result in results]
+    axes.bar_label(bars, notes, padding=3)
+    axes.set(xlabel="tokens/s, measured", title=title, xlim=(0, 1.35 * max(rates)))
+    axes.invert_yaxis()
+    figure.savefig(file.with_suffix(".png"), dpi=110)
+    for result, note in zip(results, notes, strict=True):
+        print(f"{result['label']:<44} {note}")

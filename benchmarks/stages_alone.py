@@ -1,0 +1,186 @@
+"""The cost model against one GPU: each stage of a layout runs alone, on its own instructions.
+
+A stage's busy time and peak memory are measured. The step's time is projected, by playing the
+measured passes through the simulator with the catalogue's link.
+"""
+
+import os
+import random
+import tempfile
+from collections.abc import Hashable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")  # as train sets it
+
+import torch
+from torch import Tensor
+
+from engine.commands.job import Job
+from engine.config import Options
+from engine.data.micro_batches import MicroBatcher
+from engine.planning import catalogue
+from engine.planning.planner import Plan, make_plan
+from engine.planning.profiles import Profile
+from engine.planning.schedules import Action, Pass, program
+from engine.planning.simulator import simulate
+from engine.runtime.executor import Executor
+from engine.runtime.measure import measure, survey
+from engine.runtime.meter import Meter
+from engine.runtime.optimizer import make_optimizer
+from engine.runtime.pipeline import chunk_specs
+from engine.runtime.world import World
+
+from . import results
+from .workloads import write_config
+
+# shape, stages, example length (0: from 64 to 1,024, a third of each unsupervised), options
+CASES: dict[str, tuple[str, int, int, dict[str, Any]]] = {
+    "8b, 2 stages, auto": ("8b", 2, 2048, {}),
+    "8b, 2 x 9 GiB, auto": ("8b", 2, 2048, {"max_memory": "9GiB"}),
+    "8b, 4 stages, v": ("8b", 4, 2048, {"schedule": "v", "micro_batch_tokens": 4096}),
+    "8b, gpipe, 20,12": (
+        "8b", 2, 2048, {"schedule": "gpipe", "partition": "20,12", "recompute": "full", "micro_batch_tokens": 6144},
+    ),
+    "8b, head alone": ("8b", 2, 2048, {"partition": "32,0", "micro_batch_tokens": 2048}),
+    "8b, mixed lengths": ("8b", 2, 0, {"schedule": "interleaved", "batch_size": 64}),
+    "70b, 4 x 24 GiB, auto": ("70b", 4, 2048, {"max_memory": "24GiB", "batch_size": 8}),
+    "1b, r=64, dropout": ("1b", 2, 0, {"lora_r": 64, "lora_dropout": 0.05, "batch_size": 128}),
+}  # fmt: skip
+
+
+class NoNeighbours:
+    """Stands in for `Transfers`: noise arrives, and sends go nowhere."""
+
+    def __init__(self, hidden: int, device: torch.device) -> None:
+        self._hidden, self._device = hidden, device
+        self._received: dict[Hashable, Tensor] = {}
+
+    def send(self, tensor: Tensor, stage: int) -> None: ...
+
+    def receive(self, key: Hashable, tokens: int, stage: int) -> None:
+        shape = (1, tokens, self._hidden)
+        self._received[key] = torch.randn(shape, dtype=torch.bfloat16, device=self._device)
+
+    def take(self, key: Hashable) -> Tensor:
+        return self._received.pop(key)
+
+    def finish(self) -> None: ...
+
+
+def make_job(
+    folder: Path, shape: str, num_stages: int, length: int, changes: dict[str, Any]
+) -> Job:
+    settings = {"batch_size": 16, "num_stages": num_stages, "shuffle": False} | changes
+    options = Options(model_name_or_path=str(write_config(folder, shape)), **settings)
+    draw, rows = random.Random(0), []
+    for _ in range(settings["batch_size"]):
+        ids = draw.choices(range(2048), k=length or draw.randint(64, 1024))
+        prompt = 0 if length else len(ids) // 3
+        rows.append(("", {"input_ids": ids, "labels": [-100] * prompt + ids[prompt:]}))
+    return Job(options, num_stages, "bfloat16", iter(rows))
+
+
+def run_stage(job: Job, plan: Plan, stage: int, batches: Any, device: torch.device) -> Any:
+    """The seconds of each pass and of the update, and the peak memory."""
+    meter = Meter(device)
+    meter.reset_peak()
+    specs = chunk_specs(job.loader(device, None), plan)
+    chunks = {c: [spec.build() for spec in specs[c]] for c in plan.schedule.chunks_of(stage)}
+    layers = torch.nn.ModuleList(layer for chunk in chunks.values() for layer in chunk)
+    optimizer = make_optimizer([p for p in layers.parameters() if p.requires_grad], job.options)
+    transfers: Any = NoNeighbours(job.shape.hidden, device)
+    executor = Executor(plan.schedule, stage, chunks, transfers, device, 0)
+    for _ in range(2):
+        executor.run(batches, 1.0)
+        start = meter.mark()
+        if optimizer:
+            optimizer.step()
+            optimizer.zero_grad()
+        update = meter.seconds(start, meter.mark())
+    computed = (s for s in executor.spans() if s.instruction.action is Action.COMPUTE)
+    return {s.instruction.work: s.end - s.start for s in computed}, update, meter.peak_bytes()
+
+
+def compare(job: Job, num_stages: int, world: World) -> dict[str, Any]:
+    assert job.data
+    steps, loader = job.data[1], job.loader(world.device, None)
+    card = measure(world, survey(world, job.shape), loader, job.workload, job.options).cards[0]
+    del loader
+    listed = catalogue.estimate([card.name] * num_stages, job.workload)
+    profile = Profile(job.shape, (card,) * num_stages, listed.link, True)
+    report = job.plan(profile.with_memory(job.memory_limits))
+    plan = report.plan
+    same = replace(
+        job.request,
+        schedule=plan.schedule.name,
+        partition=tuple(chunk.num_layers for chunk in plan.chunks),
+        micro_batch_tokens=plan.micro_batch_tokens,
+    )
+    from_catalogue = make_plan(job.workload, listed.with_memory(job.memory_limits), same)
+
+    batcher = MicroBatcher(
+        plan.micro_batch_tokens, profile.row_multiple, job.shape.attention_span, 1, 0, 0
+    )
+    batches = batcher.rows(steps.examples, steps.indices(1), 1)
+    passes, updates, peaks = zip(
+        *(run_stage(job, plan, stage, batches, world.device) for stage in range(num_stages)),
+        strict=True,
+    )
+    seconds = {work: each for stage in passes for work, each in stage.items()}
+
+    def transfer_seconds(work: Pass) -> float:
+        return profile.link.seconds(2 * job.shape.hidden * len(batches[work.micro_batch].positions))
+
+    spans = simulate(program(plan.schedule, len(batches)), seconds.__getitem__, transfer_seconds)
+    step_seconds = max(span.end for span in spans) + max(updates)
+    free, total = torch.cuda.mem_get_info()
+    return {
+        "plan": report.to_json(),
+        "timings": card.timings.__dict__,
+        "catalogue_step_seconds": from_catalogue.step_seconds,
+        "projected_step_seconds": step_seconds,
+        "projected_tokens_per_second": sum(job.workload.lengths) / step_seconds,
+        "busy_seconds": [sum(stage.values()) for stage in passes],
+        "allocated_bytes": [allocated for allocated, _ in peaks],
+        "reserved_bytes": [reserved for _, reserved in peaks],
+        "context_bytes": total - free - torch.cuda.memory_reserved(),
+    }
+
+
+def summary(found: dict[str, Any]) -> str:
+    """Each ratio is the prediction over the measurement."""
+    plan, step = found["plan"], found["projected_step_seconds"]
+    whole = [reserved + found["context_bytes"] for reserved in found["reserved_bytes"]]
+
+    def ratios(key: str, measured: list[float]) -> str:
+        pairs = zip(plan["devices"], measured, strict=True)
+        return " ".join(f"{device[key] / value:.3f}" for device, value in pairs)
+
+    return (
+        f"{plan['schedule']} {plan['partition']}, {plan['num_micro_batches']} x "
+        f"{plan['micro_batch_tokens']} tokens, {found['projected_tokens_per_second']:,.0f} tokens/s\n"
+        f"  step {plan['step_seconds'] / step:.3f} (catalogue {found['catalogue_step_seconds'] / step:.3f}); "
+        f"busy {ratios('busy_seconds', found['busy_seconds'])}\n"
+        f"  tensors {ratios('tensor_bytes', found['allocated_bytes'])}; "
+        f"with context {ratios('peak_bytes', whole)}"
+    )
+
+
+def main() -> None:
+    parser = results.command_line(__doc__)
+    parser.add_argument("--only", default="", help="run the cases whose name holds this")
+    args = parser.parse_args()
+    world, found = World(), []
+    for label, (shape, num_stages, length, changes) in CASES.items():
+        if args.only in label:
+            with tempfile.TemporaryDirectory() as scratch:
+                job = make_job(Path(scratch), shape, num_stages, length, changes)
+            found.append({"label": label, **compare(job, num_stages, world)})
+            print(f"{label}: {summary(found[-1])}")
+            results.save(args.output / "stages_alone.json", found)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,151 @@
+"""The reference: stock transformers + peft + bitsandbytes in one process, an example at a time."""
+
+import json
+from functools import cache
+
+import numpy as np
+import pytest
+import torch
+from peft import PeftModel, get_peft_model_state_dict
+from safetensors.torch import load_file
+from torch import nn
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig, get_scheduler
+
+from benchmarks.ranks import metrics
+from engine.data.micro_batches import dropout_keys
+from engine.kernels.dropout import dropout
+from engine.kernels.formats import bnb
+from engine.model.source import seeded
+
+
+def load(model, adapter, quantization, dtype=torch.float32, device="cpu"):
+    settings = {}
+    if quantization in ("nf4", "fp4"):
+        settings["quantization_config"] = BitsAndBytesConfig(
+            load_in_4bit=True,
+            bnb_4bit_quant_type=quantization,
+            bnb_4bit_use_double_quant=True,
+            bnb_4bit_compute_dtype=dtype,
+        )
+    base = AutoModelForCausalLM.from_pretrained(model, dtype=dtype, device_map=device, **settings)
+    for module in base.model.layers.modules():
+        module.support_avx512bf16_for_cpu = False  # its repacking would cut the gradient
+        if quantization == "int8" and isinstance(module, nn.Linear):
+            # Stock int8 also rounds activations, by what shares their batch: use its weights only.
+            values, row_max, _ = bnb.int8_vectorwise_quant(module.weight.half())
+            module.weight.data = bnb.int8_vectorwise_dequant(values, row_max).to(dtype)
+    return PeftModel.from_pretrained(base, adapter, is_trainable=True)
+
+
+def summed_loss(model, row):
+    ids, labels = (torch.tensor(row[key], device=model.device) for key in ("input_ids", "labels"))
+    logits = model(input_ids=ids[None], use_cache=False).logits[0, :-1].float()
+    return nn.functional.cross_entropy(logits, labels[1:], reduction="sum")
+
+
+def num_supervised(rows):
+    return sum(label != -100 for row in rows for label in row["labels"][1:])
+
+
+def mean_loss(model, rows):
+    with torch.no_grad():
+        return sum(summed_loss(model.eval(), row).item() for row in rows) / num_supervised(rows)
+
+
+@cache
+def train(
+    model_name_or_path, init_adapter, dataset_name, quantization, dtype, batch_size, max_steps,
+    optim, learning_rate, lr_scheduler_type, warmup_steps, weight_decay, max_grad_norm,
+    device="cpu", before_example=None,
+):  # fmt: skip
+    """Each step's metrics, and the final adapter."""
+    model = load(
+        model_name_or_path, init_adapter, quantization, getattr(torch, dtype), device
+    ).train()
+    rows = [json.loads(line) for line in dataset_name.read_text().splitlines()]
+    parameters = [p for p in model.parameters() if p.requires_grad]
+    kind = {"sgd": torch.optim.SGD, "adamw": torch.optim.AdamW}[optim]
+    optimizer = kind(parameters, lr=learning_rate, weight_decay=weight_decay)
+    scheduler = get_scheduler(lr_scheduler_type, optimizer, warmup_steps, max_steps)
+    starts, lines = range(0, len(rows), batch_size), []
+    for step in range(max_steps):
+        start = starts[step % len(starts)]
+        batch, total = rows[start : start + batch_size], 0
+        for index, row in enumerate(batch, start):
+            if before_example:
+                before_example(model, step + 1, index)
+            loss = summed_loss(model, row) / num_supervised(batch)
+            loss.backward()
+            total += loss.item()
+        norm = nn.utils.clip_grad_norm_(parameters, max_grad_norm or float("inf")).item()
+        tokens, rate = sum(len(row["input_ids"]) for row in batch), scheduler.get_last_lr()[0]
+        lines.append(
+            {"loss": total, "grad_norm": norm, "learning_rate": rate, "num_tokens": tokens}
+        )
+        optimizer.step()
+        scheduler.step()
+        optimizer.zero_grad()
+    return lines, {name: t.cpu() for name, t in get_peft_model_state_dict(model).items()}
+
+
+def train_like(options, **changes):
+    names = train.__wrapped__.__code__.co_varnames[:13]
+    return train(**{name: options[name] for name in names} | changes)
+
+
+def saved(folder):
+    return load_file(folder / "adapter_model.safetensors")
+
+
+def update_errors(options, found, expected):
+    """For each tensor, the distance between the two updates, relative to the expected one."""
+    start = saved(options["init_adapter"])
+    assert found.keys() == expected.keys() == start.keys()
+    return {
+        name: ((found[name] - expected[name]).norm() / (expected[name] - start[name]).norm()).item()
+        for name in start
+    }
+
+
+def assert_matches(options, tolerance=1e-3, **changes):
+    """The finished run in `options["output_dir"]` has the oracle's metrics and every update."""
+    lines, expected = train_like(options, **changes)
+    found = [line for line in metrics(options["output_dir"]) if "loss" in line]
+    assert [line["step"] for line in found] == list(range(1, len(lines) + 1))
+    for ours, theirs in zip(found, lines, strict=True):
+        for key, value in theirs.items():
+            assert abs(ours[key] - value) <= tolerance * value, (key, ours, theirs)
+    errors = update_errors(options, saved(options["output_dir"]), expected)
+    assert all(error < tolerance for error in errors.values()), errors
+
+
+class SameMasks(torch.nn.Module):
+    """Stands in for peft's dropout, with the masks that stagetune draws."""
+
+    def __init__(self, path, step, example):
+        super().__init__()
+        self.path, self.step, self.example = path, step, example
+
+    def forward(self, x):
+        tokens = torch.from_numpy(dropout_keys(42, self.step, self.example, x.shape[1]))
+        channels = torch.empty(x.shape[2], dtype=torch.int32)
+        channels.random_(-(2**31), 2**31, generator=seeded(self.path, 42, channels.device))
+        return dropout(x[0], tokens.to(x.device), channels.to(x.device), 0.2)[None]
+
+
+def use_same_masks(model, step, example):
+    for path, module in model.base_model.model.named_modules():
+        if hasattr(module, "lora_dropout"):
+            module.lora_dropout["default"] = SameMasks(path, step, example)
+
+
+def assert_validation_matches(options, tolerance, device="cpu"):
+    """The run's last line is the loss that stock peft gives its saved adapter on held-out rows."""
+    rows = [json.loads(line) for line in options["dataset_name"].read_text().splitlines()]
+    held = np.random.default_rng(42).permutation(len(rows))[: options["val_set_size"]]
+    model = load(options["model_name_or_path"], options["output_dir"], "nf4", device=device)
+    expected = pytest.approx(mean_loss(model, [rows[index] for index in held]), tolerance)
+    assert metrics(options["output_dir"])[-1] == {
+        "step": options["max_steps"],
+        "eval_loss": expected,
+    }

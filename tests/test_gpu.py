@@ -1,0 +1,78 @@
+"""The compiled path on NCCL ranks, which share a card if there is only one."""
+
+import pytest
+
+from benchmarks.ranks import metrics, train_each
+
+from . import oracle, tiny
+
+pytestmark = pytest.mark.gpu
+
+SHAPE = {"hidden_size": 256, "intermediate_size": 768, "initializer_range": 0.04}
+HALF_PRECISION = {
+    "1f1b": {"schedule": "1f1b", "recompute": "none"},
+    "naive-recomputed": {"schedule": "naive", "recompute": "full"},
+    "v": {"schedule": "v", "recompute": "none", "micro_batch_tokens": 256},
+    "replicas": {"num_stages": 1, "recompute": "none", "micro_batch_tokens": 4096},
+    "int8": {"quantization": "int8", "recompute": "none"},
+    "16-bit": {"quantization": "none", "recompute": "none"},
+    "dropout": {"recompute": "full", "lora_dropout": 0.2},
+    "float16": {"dtype": "float16", "recompute": "none"},
+}
+OTHERS = {
+    "float32": {
+        "dtype": "float32",
+        "schedule": "interleaved",
+        "max_grad_norm": 0.1,
+        "max_steps": 2,
+    },
+    "validation": {"recompute": "none", "val_set_size": 5, "learning_rate": 0.01},
+}
+
+
+@pytest.fixture(scope="module")
+def runs(options, tmp_path_factory):
+    """One step of SGD with no clipping, so that an update is the gradient."""
+    root = tmp_path_factory.mktemp("gpu")
+    model = tiny.write_model(root / "model", tied=True, **SHAPE)
+    common = options | {
+        "model_name_or_path": model,
+        "dataset_name": tiny.write_rows(root / "rows.jsonl", (256, 256, *tiny.LENGTHS)),
+        "dtype": "bfloat16",
+        "num_stages": 2,
+        "batch_size": 14,
+        "micro_batch_tokens": 128,
+        "max_steps": 1,
+        "max_grad_norm": 0,
+    }
+    found = {}
+    for name, changes in (HALF_PRECISION | OTHERS).items():
+        dropout = changes.get("lora_dropout", 0)
+        adapter = tiny.write_adapter(root / f"start-{dropout}", model, r=8, lora_dropout=dropout)
+        found[name] = common | changes | {"init_adapter": adapter, "output_dir": root / name}
+    train_each(2, list(found.values()), gpu=True)
+    return found
+
+
+@pytest.mark.parametrize("case", HALF_PRECISION)
+def test_gradients_are_as_close_to_float32_as_stock_half_precision_is(runs, case):
+    options = runs[case]
+    masks = {"before_example": oracle.use_same_masks} if case == "dropout" else {}
+    lines, exact = oracle.train_like(options, device="cuda", dtype="float32", **masks)
+    _, stock = oracle.train_like(options, device="cuda", **masks)
+    ours = oracle.update_errors(options, oracle.saved(options["output_dir"]), exact)
+    theirs = oracle.update_errors(options, stock, exact)
+    ratios = sorted(ours[name] / theirs[name] for name in ours)
+    print(
+        f"{case}: our error over stock's: median {ratios[len(ratios) // 2]:.2f}, most {ratios[-1]:.2f}"
+    )
+    assert ratios[-1] <= 1.5
+    assert metrics(options["output_dir"])[0]["loss"] == pytest.approx(lines[0]["loss"], rel=2e-3)
+
+
+def test_float32_matches_the_oracle(runs):
+    oracle.assert_matches(runs["float32"], device="cuda")
+
+
+def test_stock_peft_gives_the_validation_loss_with_the_saved_adapter(runs):
+    oracle.assert_validation_matches(runs["validation"], 2e-3, device="cuda")
