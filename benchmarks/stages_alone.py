@@ -41,7 +41,8 @@ CASES: dict[str, tuple[str, int, int, dict[str, Any]]] = {
     "8b, 2 x 9 GiB, auto": ("8b", 2, 2048, {"max_memory": "9GiB"}),
     "8b, 4 stages, v": ("8b", 4, 2048, {"schedule": "v", "micro_batch_tokens": 4096}),
     "8b, gpipe, 20,12": (
-        "8b", 2, 2048, {"schedule": "gpipe", "partition": "20,12", "recompute": "full", "micro_batch_tokens": 6144},
+        "8b", 2, 2048, {"schedule": "gpipe", "partition": "20,12", "recompute": "full"}
+        | {"micro_batch_tokens": 6144},
     ),
     "8b, head alone": ("8b", 2, 2048, {"partition": "32,0", "micro_batch_tokens": 2048}),
     "8b, mixed lengths": ("8b", 2, 0, {"schedule": "interleaved", "batch_size": 64}),
@@ -72,7 +73,8 @@ class NoNeighbours:
 def make_job(
     folder: Path, shape: str, num_stages: int, length: int, changes: dict[str, Any]
 ) -> Job:
-    settings = {"batch_size": 16, "num_stages": num_stages, "shuffle": False} | changes
+    settings: dict[str, Any] = {"batch_size": 16, "num_stages": num_stages, "shuffle": False}
+    settings |= changes
     options = Options(model_name_or_path=str(write_config(folder, shape)), **settings)
     draw, rows = random.Random(0), []
     for _ in range(settings["batch_size"]):
@@ -160,8 +162,9 @@ def summary(found: dict[str, Any]) -> str:
 
     return (
         f"{plan['schedule']} {plan['partition']}, {plan['num_micro_batches']} x "
-        f"{plan['micro_batch_tokens']} tokens, {found['projected_tokens_per_second']:,.0f} tokens/s\n"
-        f"  step {plan['step_seconds'] / step:.3f} (catalogue {found['catalogue_step_seconds'] / step:.3f}); "
+        f"{plan['micro_batch_tokens']}, {found['projected_tokens_per_second']:,.0f} tokens/s\n"
+        f"  step {plan['step_seconds'] / step:.3f} "
+        f"(catalogue {found['catalogue_step_seconds'] / step:.3f}); "
         f"busy {ratios('busy_seconds', found['busy_seconds'])}\n"
         f"  tensors {ratios('tensor_bytes', found['allocated_bytes'])}; "
         f"with context {ratios('peak_bytes', whole)}"

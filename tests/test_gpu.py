@@ -1,5 +1,9 @@
 """The compiled path on NCCL ranks, which share a card if there is only one."""
 
+import os
+from concurrent.futures import ThreadPoolExecutor
+from statistics import median
+
 import pytest
 
 from benchmarks.ranks import metrics, train_each
@@ -50,7 +54,10 @@ def runs(options, tmp_path_factory):
         dropout = changes.get("lora_dropout", 0)
         adapter = tiny.write_adapter(root / f"start-{dropout}", model, r=8, lora_dropout=dropout)
         found[name] = common | changes | {"init_adapter": adapter, "output_dir": root / name}
-    train_each(2, list(found.values()), gpu=True)
+    count = max(1, len(os.sched_getaffinity(0)) // 4)  # most of the time goes into compiling
+    with ThreadPoolExecutor(count) as pool:
+        shares = [list(found.values())[first::count] for first in range(min(count, len(found)))]
+        list(pool.map(lambda share: train_each(2, share, gpu=True), shares))
     return found
 
 
@@ -63,9 +70,7 @@ def test_gradients_are_as_close_to_float32_as_stock_half_precision_is(runs, case
     ours = oracle.update_errors(options, oracle.saved(options["output_dir"]), exact)
     theirs = oracle.update_errors(options, stock, exact)
     ratios = sorted(ours[name] / theirs[name] for name in ours)
-    print(
-        f"{case}: our error over stock's: median {ratios[len(ratios) // 2]:.2f}, most {ratios[-1]:.2f}"
-    )
+    print(f"{case}: error over stock's: median {median(ratios):.2f}, most {ratios[-1]:.2f}")
     assert ratios[-1] <= 1.5
     assert metrics(options["output_dir"])[0]["loss"] == pytest.approx(lines[0]["loss"], rel=2e-3)
 

@@ -5,6 +5,7 @@ each example starts, then the row's length. `host_bounds` is its copy in host me
 the kernel is chosen without waiting for the GPU.
 """
 
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -25,12 +26,8 @@ def plain_attention(q: Tensor, k: Tensor, v: Tensor, host_bounds: Tensor, scale:
     # With grouped keys, CUDA falls back to a kernel that holds every score.
     k, v = (t.repeat_interleave(repeats, dim=1) for t in (k, v))
     examples = zip(*(_batched(t, 1).split(lengths, dim=2) for t in (q, k, v)), strict=True)
-    return torch.cat(
-        [
-            _packed(functional.scaled_dot_product_attention(*qkv, is_causal=True, scale=scale))
-            for qkv in examples
-        ]
-    )
+    attend = partial(functional.scaled_dot_product_attention, is_causal=True, scale=scale)
+    return torch.cat([_packed(attend(*qkv)) for qkv in examples])
 
 
 def fused_attention(

@@ -81,6 +81,7 @@ def short_name(driver_name: str) -> str:
     """The catalogue's name for a card that the driver calls, say, NVIDIA GeForce RTX 3090."""
     words = re.findall(r"[a-z0-9]+", driver_name.lower())
     runs = {"".join(words[a:b]) for b in range(len(words) + 1) for a in range(b)}
+    runs |= {f"{run}-{word}" for run in runs for word in words}  # a size, as in v100-32gb
     return max(runs & CARDS.keys(), key=len, default="-".join(words))
 
 

@@ -64,7 +64,7 @@ def read_max_memory(value: str | dict[Any, Any] | None, num_gpus: int) -> list[i
         sizes = re.findall(r"[\d.]+\s*[A-Za-z]*|[^\s,]+", value)
         if len(sizes) not in (1, num_gpus):
             raise UserError(f"max_memory has {len(sizes)} sizes for {num_gpus} GPUs.")
-        return [_size(size) for size in sizes] * (num_gpus // len(sizes))
+        return [_size(size) for size in sizes * (num_gpus // len(sizes))]
     limits: list[int | None] = [None] * num_gpus
     for key, size in _mapping(value, "max_memory").items():
         if key in ("cpu", "disk"):

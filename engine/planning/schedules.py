@@ -137,6 +137,7 @@ def program(schedule: Schedule, num_micro_batches: int, num_frozen_chunks: int =
         if taker and (peer := schedule.placement[taker.chunk]) != stage:
             transfers.append((end, stage, Instruction(Action.SEND, taker, peer)))
             transfers.append((end, peer, Instruction(Action.RECEIVE, taker, stage)))
+            ready[work.micro_batch] += schedule.slack  # so the receive starts a pass ahead of use
 
     lists: list[list[Instruction]] = [[] for _ in clocks]
     for _, stage, instruction in sorted(computes + transfers, key=lambda event: event[0]):

@@ -6,10 +6,9 @@ import statistics
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import astuple, replace
+from dataclasses import asdict, astuple, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import psutil
@@ -96,11 +95,9 @@ def _cache_folder() -> Path:
 
 
 def _mean(timings: list[Timings]) -> Timings:
-    _, *curves, update = (
-        np.mean(each, axis=0) for each in zip(*map(astuple, timings), strict=True)
-    )
-    points: Any = [tuple(curve.tolist()) for curve in curves]
-    return Timings(timings[0].tokens, *points, float(update))
+    stored = list(map(asdict, timings))
+    means = {key: np.mean([each[key] for each in stored], axis=0) for key in stored[0]}
+    return Timings.from_json(means)
 
 
 def _time_model(

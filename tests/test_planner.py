@@ -1,0 +1,162 @@
+"""Partitioners, the search over layouts, and its advice."""
+
+import re
+from dataclasses import replace
+from itertools import product
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from engine.errors import UserError
+from engine.planning import catalogue, partitioners
+from engine.planning.advice import why_idle, why_not_fit
+from engine.planning.planner import make_plan
+from engine.planning.profiles import read_profile
+from engine.planning.request import Request
+from engine.planning.schedules import CHUNKS_PER_STAGE, Schedule
+
+from .plans import GIB, job, llama, problem
+
+LLAMA_70B = llama(80, 8192, 28672)
+
+
+@st.composite
+def problems(draw, names=tuple(CHUNKS_PER_STAGE)):
+    """A few layers on unequal cards, whose memory is anywhere from far too small to ample."""
+    name = draw(st.sampled_from(names))
+    depth = draw(st.integers(1, 4 // CHUNKS_PER_STAGE[name]))
+    each = {"min_size": depth, "max_size": depth}
+    cards = draw(st.lists(st.sampled_from(["rtx3060", "rtx3090", "rtx4090", "v100"]), **each))
+    gib = draw(st.lists(st.floats(1.5, 7), **each))
+    model = llama(draw(st.integers(1, 8)), vocabulary=draw(st.sampled_from([32000, 128256])))
+    return problem(
+        *job(model, ",".join(cards), draw(st.integers(1, 9)), gib=gib),
+        Schedule.over(name, tuple(range(depth))),
+        draw(st.sampled_from(["auto", "none", "full"])),
+    )
+
+
+def every_partition(case):
+    counts = product(range(case.num_layers + 1), repeat=case.num_chunks)
+    return [each for each in counts if sum(each) == case.num_layers]
+
+
+@given(problems())
+def test_minmax_equals_brute_force(case):
+    def busiest(counts):
+        return max(load.seconds for load in case.loads(counts))
+
+    fitting = list(filter(case.fits, every_partition(case)))
+    found = partitioners.minmax(case)
+    assert case.fits(found) == bool(fitting)
+    if fitting:
+        assert busiest(found) == pytest.approx(min(map(busiest, fitting)))
+
+
+@given(problems(), st.sampled_from(list(partitioners.BUILT_IN.values())))
+def test_every_layer_is_placed_once(case, partitioner):
+    assert tuple(partitioner(case)) in every_partition(case)
+
+
+@given(problems())
+def test_search_never_loses_to_its_start_and_its_bound_holds(case):
+    start, found = partitioners.minmax(case), partitioners.search(case)
+    assert case.fits(found) == case.fits(start)
+    assert case.least_seconds(found) * (1 - 1e-9) <= case.step_seconds(found)
+    assert case.step_seconds(found) <= case.step_seconds(start)
+
+
+def test_the_head_counts_as_layers():
+    case = problem(*job(llama(), "2xh100", length=4096), Schedule.over("1f1b", (0, 1)))
+    assert partitioners.uniform(case) == [16, 16]
+    assert partitioners.by_time(case) == [17, 15]
+
+
+def test_a_faster_card_takes_more_layers():
+    plan = make_plan(*job(llama(), "rtx4090,rtx3090"), Request(2, "1f1b"))
+    assert plan.chunks[0].num_layers > 2 * plan.chunks[1].num_layers
+
+
+def test_layers_are_recomputed_only_where_memory_forces_it():
+    def recomputed(gib):
+        request = Request(2, "1f1b", (16, 16), micro_batch_tokens=2048)
+        plan = make_plan(*job(llama(), "2xrtx3090", gib=[gib, gib]), request)
+        assert all(load.peak_bytes <= gib * GIB for load in plan.loads)
+        return [chunk.num_recomputed for chunk in plan.chunks]
+
+    assert recomputed(24) == [0, 0]
+    first, last = recomputed(8)
+    assert last < first < 16  # the first stage holds two micro-batches
+
+
+def test_a_model_that_fits_one_card_is_replicated_and_a_big_one_is_cut():
+    assert make_plan(*job(llama(), "2xa100"), Request()).num_replicas == 2
+    plan = make_plan(*job(LLAMA_70B, "8xrtx3090", 32), Request())
+    assert plan.fits
+    assert plan.schedule.num_stages >= 4
+    assert plan.schedule.num_stages * plan.num_replicas == 8
+
+
+@pytest.mark.parametrize("gpus", ["2xrtx3060", "rtx4090,rtx3060", "4xv100"])
+def test_no_fixed_choice_beats_the_search(gpus):
+    workload, profile = job(llama(), gpus)
+    best = make_plan(workload, profile, Request()).step_seconds
+    for name, tokens, depth in product(CHUNKS_PER_STAGE, (2048, 4096), {2, len(profile.cards)}):
+        plan = make_plan(workload, profile, Request(depth, name, micro_batch_tokens=tokens))
+        assert not plan.fits or best <= 1.02 * plan.step_seconds
+
+
+def test_each_cure_for_a_plan_that_does_not_fit_works():
+    workload, profile = job(LLAMA_70B, "2xrtx3060")
+    plan = make_plan(workload, profile, Request())
+    advice = why_not_fit(plan, workload, profile, Request())
+    assert not plan.fits
+    count, gib = (int(re.search(rf"(\d+) {unit}", advice)[1]) for unit in ("cards", "GiB on each"))
+    assert make_plan(*job(LLAMA_70B, f"{count}xrtx3060"), Request()).fits
+    assert make_plan(*job(LLAMA_70B, "2xrtx3060", gib=[gib] * 2), Request()).fits
+    assert not make_plan(*job(LLAMA_70B, "2xrtx3060", gib=[gib - 1] * 2), Request()).fits
+
+
+def test_a_small_batch_is_told_the_size_that_fills_the_pipeline():
+    def advice(batch_size):
+        workload, profile = job(llama(), "4xrtx3090", batch_size)
+        return why_idle(make_plan(workload, profile, Request(4, "1f1b")), workload)
+
+    assert advice(int(re.search(r"batch_size (\d+)", advice(4))[1])) is None
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [("35,40", "such as 35,5"), ("10,10", "adds up to 20"), ("no.such:thing", "cannot import")],
+)
+def test_a_wrong_partition_shows_the_right_spelling(text, message):
+    with pytest.raises(UserError, match=message):
+        partitioners.read_partition(text, 40)
+
+
+def test_a_partitioner_that_loses_layers_is_refused(monkeypatch):
+    monkeypatch.setattr(partitioners, "careless", lambda problem: [1, 1], raising=False)
+    careless = partitioners.read_partition("engine.planning.partitioners:careless", 32)
+    with pytest.raises(UserError, match="2 whole numbers that add up to 32"):
+        make_plan(*job(llama(), "2xh100"), Request(2, "1f1b", careless))
+
+
+def test_a_saved_profile_reads_back_and_suits_only_its_own_layers(tmp_path):
+    _, profile = job(llama(), "rtx4090,rtx3060")
+    (tmp_path / "profile.json").write_text(profile.to_json())
+    saved = read_profile(tmp_path / "profile.json")
+    assert saved == profile
+    assert saved.for_model(llama(64)).model.num_layers == 64
+    with pytest.raises(UserError, match="quantization nf4"):
+        saved.for_model(replace(profile.model, quantization="int8"))
+
+
+def test_cards_are_found_by_the_names_that_people_and_drivers_use():
+    assert catalogue.card_names("2x RTX 3090, t4") == ["rtx3090", "rtx3090", "t4"]
+    assert catalogue.short_name("NVIDIA GeForce RTX 3090 Ti") == "rtx3090ti"
+    assert catalogue.short_name("NVIDIA H100 80GB HBM3") == "h100"
+    assert catalogue.short_name("Tesla V100-SXM2-32GB") == "v100-32gb"
+    assert catalogue.short_name("NVIDIA A100-SXM4-40GB") == "a100-40gb"
+    with pytest.raises(UserError, match="Did you mean rtx3090"):
+        catalogue.find("rtx309")
