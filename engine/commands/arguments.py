@@ -2,6 +2,7 @@
 
 import difflib
 import re
+from argparse import SUPPRESS
 from collections.abc import Sequence
 from dataclasses import MISSING, Field, fields
 from pathlib import Path
@@ -72,7 +73,7 @@ def describe(kind: Any) -> str:
 def _parser(options: dict[str, Field[Any]], command: str) -> ArgumentParser:
     parser = ArgumentParser(prog=command, usage="%(prog)s [options]", exit_on_error=False)
     parser.add_argument("--config", help="A YAML file whose keys are these options. Flags win.")
-    parser.add_argument("--local_rank", type=int, help="==SUPPRESS==")  # the launcher adds it
+    parser.add_argument("--local_rank", type=int, help=SUPPRESS)  # the launcher adds it
     groups: dict[str, Any] = {}
     for name, option in options.items():
         settings: dict[str, Any] = {"type": option.type}
@@ -108,19 +109,29 @@ def _known(spelling: str, known: Sequence[str]) -> str:
 
 def _read(file: str, options: dict[str, Field[Any]]) -> dict[str, Any]:
     try:
-        stored = yaml.safe_load(Path(file).expanduser().read_bytes()) or {}
-    except (OSError, yaml.YAMLError) as error:
+        text = Path(file).expanduser().read_bytes()
+        typed, written = yaml.safe_load(text) or {}, yaml.load(text, yaml.BaseLoader)
+    except OSError as error:
+        raise UserError(f"config: cannot read {file}: {error.strerror}.") from None
+    except (yaml.YAMLError, ValueError) as error:  # the latter for a date that does not exist
         raise UserError(f"config: cannot read {file}: {error}") from None
-    if not isinstance(stored, dict):
+    if not isinstance(typed, dict):
         raise UserError(f"config: {file} must hold lines of `option: value`.")
-    values = {_known(str(key), list(options)): value for key, value in stored.items()}
-    for name, value in values.items():
-        # YAML's own idea of a type must not matter: `partition: [19, 13]`, `output_dir: 2024`.
-        kind = options[name].type
+    values = {}
+    for key, value in typed.items():
+        try:
+            name = _known(str(key), list(options))
+        except UserError as error:
+            raise UserError(f"{file}: {error}") from None
+        if value is None:  # left blank, so the default holds
+            continue
+        # Text stays as it was written: to YAML, `output_dir: 1.10` is 1.1 and `007` is 7.
+        kind, plain = options[name].type, written.get(key, value)
         if get_origin(kind) is list:
-            values[name] = value if isinstance(value, list) else [value]
-        elif str in (kind, *get_args(kind)) and not isinstance(value, dict | None):
-            values[name] = ",".join(map(str, value)) if isinstance(value, list) else str(value)
+            value = plain if isinstance(plain, list) else [plain]
+        elif str in (kind, *get_args(kind)) and not isinstance(value, dict):
+            value = ",".join(map(str, plain)) if isinstance(plain, list) else plain
+        values[name] = value
     return values
 
 

@@ -35,13 +35,15 @@ def options(given: dict[str, Any]) -> Options:
     if "device_map" not in given:
         settings["partition"] = "minmax"  # asks for a pipeline, though so small a model needs none
     chosen = {name: value for name, value in given.items() if value is not None}
-    return Options(**settings | chosen | {"model_name_or_path": MODEL})
+    settings |= chosen | {"model_name_or_path": MODEL}
+    return Options(**settings)
 
 
 def rows() -> Rows:
     draw = random.Random(0)
     for index in range(NUM_ROWS):
-        number, goods, town, day = draw.randint(2, 99), *map(draw.choice, (_GOODS, _TOWNS, _DAYS))
+        number = draw.randint(2, 99)
+        goods, town, day = (draw.choice(words) for words in (_GOODS, _TOWNS, _DAYS))
         request = draw.choice(_REQUESTS).format(number=number, goods=goods, town=town, day=day)
         messages = [
             {"role": "user", "content": request},
