@@ -55,6 +55,8 @@ def prepare(rows: Rows, tokenizer: Any | None, vocabulary: int, options: Options
         else:
             num_dropped += 1
 
+    if not by_row and not num_dropped:
+        raise UserError(f"dataset_name: {options.dataset_name} holds no rows.")
     if not by_row:
         raise UserError(
             f"dataset_name: none of the {num_dropped} rows of {options.dataset_name} has a "

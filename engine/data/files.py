@@ -1,6 +1,7 @@
 """From a file, a folder or a Hub name to rows, each with the place that it came from."""
 
 import json
+import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,17 +13,16 @@ Rows = Iterator[tuple[str, Any]]
 
 SUFFIXES = (".json", ".jsonl", ".ndjson")
 _FILE_LIKE = (*SUFFIXES, ".csv", ".tsv", ".txt", ".parquet", ".gz")
+_DECODER = json.JSONDecoder(parse_constant=lambda _: None)
+"""An empty cell of a data frame arrives as NaN, which must not become the text "nan"."""
 
 
 def read_rows(name: str) -> Rows:
-    path = Path(name).expanduser()
-    if path.is_dir():
-        files = sorted(file for file in path.iterdir() if file.suffix.lower() in SUFFIXES)
-        if not files:
-            raise UserError(f"dataset_name: the folder {name} holds no JSON or JSON Lines file.")
-        for file in files:
+    path = Path(os.path.expanduser(name))
+    if os.path.isdir(path):
+        for file in _files_in(path):
             yield from _file_rows(file)
-    elif path.exists():
+    elif os.path.exists(path):
         yield from _file_rows(path)
     elif re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name) and path.suffix.lower() not in _FILE_LIKE:
         yield from _hub_rows(name)
@@ -30,8 +30,23 @@ def read_rows(name: str) -> Rows:
         raise UserError(f"dataset_name: there is no file or folder {name}.")
 
 
+def _files_in(folder: Path) -> list[Path]:
+    """Hidden files are no data: macOS and editors leave them beside the real ones."""
+    try:
+        files = sorted(
+            file
+            for file in folder.iterdir()
+            if file.suffix.lower() in SUFFIXES and not file.name.startswith(".")
+        )
+    except OSError as error:
+        raise UserError(f"dataset_name: cannot read {folder}: {error.strerror}.") from None
+    if not files:
+        raise UserError(f"dataset_name: the folder {folder} holds no JSON or JSON Lines file.")
+    return files
+
+
 def _file_rows(file: Path) -> Rows:
-    """A JSON array or JSON Lines, whichever the file's name says."""
+    """A JSON array or JSON Lines, whatever the suffix: `.json` is in common use for both."""
     try:
         text = file.read_text(encoding="utf-8-sig")
     except OSError as error:
@@ -51,7 +66,7 @@ def _file_rows(file: Path) -> Rows:
 
 def _parse(text: str, file: Path, first_line: int) -> Any:
     try:
-        return json.loads(text)
+        return _DECODER.decode(text)
     except json.JSONDecodeError as error:
         raise UserError(
             f"{file}, line {first_line + error.lineno - 1}: not valid JSON: {error.msg}. The file "
@@ -67,9 +82,10 @@ def _hub_rows(name: str) -> Rows:
     try:
         rows = datasets.load_dataset(name, split="train")
     except Exception as error:  # of many unrelated types
+        reason = (str(error) or type(error).__name__).splitlines()[0]
         raise UserError(
             f"dataset_name: {name} is not a file or folder, and the Hub did not give its train "
-            f"split: {str(error).splitlines()[0]}"
+            f"split: {reason}"
         ) from None
     for number, row in enumerate(rows, 1):
         yield f"{name}, row {number}", row

@@ -36,13 +36,13 @@ def encode(row: Any, tokenizer: Any | None, train_on_inputs: bool) -> Tokens:
     """Recognises the row's form from its columns. Other columns are ignored."""
     if not isinstance(row, dict):
         raise BadRow(f"a row must be a JSON object, not {type(row).__name__}")
-    columns = {key.strip().lower(): value for key, value in row.items() if value is not None}
+    columns = _fields(row)
     if "input_ids" in columns:
         return _tokenised(columns)
     if not columns.keys() & {"messages", "instruction", "text"}:
         raise BadRow(
-            f"the columns are {list(row)}, but a row needs instruction and output, or messages, or "
-            "text, or input_ids"
+            f"the columns with a value are {list(columns)}, but a row needs instruction and "
+            "output, or messages, or text, or input_ids"
         )
     if tokenizer is None:
         raise BadRow("the model has no tokenizer, so rows must hold input_ids")
@@ -59,6 +59,11 @@ def encode(row: Any, tokenizer: Any | None, train_on_inputs: bool) -> Tokens:
     if not text.strip():
         return Tokens(np.empty(0, np.int64), np.empty(0, np.int64))
     return _tokens(tokenizer, text, None)._replace(is_prose=True)
+
+
+def _fields(record: dict[str, Any]) -> dict[str, Any]:
+    """Null counts as absent: the Hub gives every record the fields that any of them has."""
+    return {key.strip().lower(): value for key, value in record.items() if value is not None}
 
 
 def _text(columns: dict[str, Any], name: str) -> str:
@@ -93,12 +98,10 @@ def _conversation(columns: dict[str, Any], tokenizer: Any) -> tuple[str, list[tu
 
     A turn starts where the template's generation prompt ends, so it needs no generation tags.
     """
-    messages, tools = columns["messages"], columns.get("tools") or None
-    if not isinstance(messages, list) or not all(
-        isinstance(turn, dict) and "role" in turn and turn.keys() & {"content", "tool_calls"}
-        for turn in messages
-    ):
+    if not isinstance(columns["messages"], list):
         raise BadRow("messages must be a list of objects with a role and a content")
+    messages = [_turn(turn, number) for number, turn in enumerate(columns["messages"], 1)]
+    tools = columns.get("tools") or None
     if not tokenizer.chat_template:
         raise BadRow("messages need a chat template, and the model's tokenizer has none")
 
@@ -128,6 +131,18 @@ def _conversation(columns: dict[str, Any], tokenizer: Any) -> tuple[str, list[tu
     return whole, spans
 
 
+def _turn(turn: Any, number: int) -> dict[str, Any]:
+    """A checked message. A template would print whatever else it is given, such as `None`."""
+    fields = _fields(turn) if isinstance(turn, dict) else {}
+    if "role" not in fields or not fields.keys() & {"content", "tool_calls"}:
+        raise BadRow(f"message {number} must be an object with a role and a content")
+    try:
+        content = _text(fields, "content") if "content" in fields else ""
+        return fields | {"role": _text(fields, "role").strip().lower(), "content": content}
+    except BadRow as fault:
+        raise BadRow(f"in message {number}, {fault}") from None
+
+
 def _tokens(
     tokenizer: Any, text: str, spans: list[tuple[int, int]] | None, is_template: bool = False
 ) -> Tokens:
@@ -135,6 +150,8 @@ def _tokens(
 
     A template writes its own special tokens. Other text gets the tokenizer's, and an end token.
     """
+    if not is_template:
+        text = text.removesuffix(tokenizer.eos_token or "")
     has_start = is_template or bool(tokenizer.bos_token and text.startswith(tokenizer.bos_token))
     try:
         encoded = tokenizer(
@@ -148,7 +165,7 @@ def _tokens(
     for start, end in spans or ():
         supervised |= (ends > start) & (starts < end)
     if not is_template and tokenizer.eos_token_id is not None:
-        kept = len(input_ids) - (input_ids[-1] == tokenizer.eos_token_id)
+        kept = len(input_ids) - (input_ids[-1:].tolist() == [tokenizer.eos_token_id])
         input_ids = np.append(input_ids[:kept], tokenizer.eos_token_id)
         supervised = np.append(supervised[:kept], True)
     return Tokens(input_ids, np.where(supervised, input_ids, IGNORED))
