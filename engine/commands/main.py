@@ -42,6 +42,8 @@ def main() -> None:
     except UserError as error:
         _report(error)
         sys.exit(error.exit_status)
+    except KeyboardInterrupt:
+        sys.exit(130)
 
 
 def train_rank(*runs: Sequence[str]) -> NoReturn:
@@ -94,6 +96,8 @@ def _launch(arguments: Sequence[str]) -> None:
     world = base64.urlsafe_b64encode(json.dumps({"localhost": cards}).encode()).decode()
     launcher = ["-m", "deepspeed.launcher.launch", f"--world_info={world}", f"--master_port={port}"]
     ranks = ["--log_level=error", "--no_local_rank", "--module", "engine", "train", *arguments]
+    # `-m` would put the working directory first, where a user's engine.py would hide this package.
+    os.environ |= {"PYTHONSAFEPATH": "1", "PYTHONPATH": os.pathsep.join(sys.path)}
     os.execv(sys.executable, [sys.executable, *launcher, *ranks])
 
 

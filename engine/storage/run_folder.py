@@ -28,6 +28,7 @@ class RunFolder:
         self.path = Path(path).expanduser()
         self._lock: int | None = None
         self._check_unused()
+        self._check_writable()
 
     def begin(self, options: Options, source: Source, reports: dict[str, str]) -> None:
         """Takes the folder, and writes everything that is known before the first step."""
@@ -76,6 +77,14 @@ class RunFolder:
                         f"output_dir: {self.path} already holds {name}. Choose another folder, or "
                         "remove this one."
                     )
+
+    def _check_writable(self) -> None:
+        """The folder is made only once the weights have loaded, which is late to learn this."""
+        nearest = next(path for path in (self.path, *self.path.parents) if path.exists())
+        if not nearest.is_dir():
+            raise UserError(f"output_dir: {nearest} is a file, not a folder.")
+        if not os.access(nearest, os.W_OK | os.X_OK):
+            raise UserError(f"output_dir: you may not write to {nearest.absolute()}.")
 
 
 def write_report(file: str, text: str) -> None:
