@@ -8,7 +8,6 @@ import os
 import random
 import tempfile
 from collections.abc import Hashable
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +20,7 @@ from engine.commands.job import Job
 from engine.config import Options
 from engine.data.micro_batches import MicroBatcher
 from engine.planning import catalogue
-from engine.planning.planner import Plan, make_plan
+from engine.planning.planner import Plan, replay
 from engine.planning.profiles import Profile
 from engine.planning.schedules import Action, Pass, program
 from engine.planning.simulator import simulate
@@ -114,13 +113,9 @@ def compare(job: Job, num_stages: int, world: World) -> dict[str, Any]:
     profile = Profile(job.shape, (card,) * num_stages, listed.link, True)
     report = job.plan(profile.with_memory(job.memory_limits))
     plan = report.plan
-    same = replace(
-        job.request,
-        schedule=plan.schedule.name,
-        partition=tuple(chunk.num_layers for chunk in plan.chunks),
-        micro_batch_tokens=plan.micro_batch_tokens,
+    from_catalogue = replay(
+        plan, job.workload, report.profile.with_timings(listed), job.options.recompute
     )
-    from_catalogue = make_plan(job.workload, listed.with_memory(job.memory_limits), same)
 
     batcher = MicroBatcher(
         plan.micro_batch_tokens, profile.row_multiple, job.shape.attention_span, 1, 0, 0
@@ -141,7 +136,7 @@ def compare(job: Job, num_stages: int, world: World) -> dict[str, Any]:
     return {
         "plan": report.to_json(),
         "timings": card.timings.__dict__,
-        "catalogue_step_seconds": from_catalogue.step_seconds,
+        "catalogue_step_seconds": from_catalogue,
         "projected_step_seconds": step_seconds,
         "projected_tokens_per_second": sum(job.workload.lengths) / step_seconds,
         "busy_seconds": [sum(stage.values()) for stage in passes],

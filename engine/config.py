@@ -41,6 +41,9 @@ class Options:
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = _option(
         "Weights", "auto", "The type of activations and matmuls. auto is bfloat16, or float16 "
         "where a card lacks it, or float32 on the CPU.")
+    matmul: Literal["exact", "fp8", "int8"] = _option(
+        "Weights", "exact", "The type of the frozen matmuls in training. 8 bits are faster, and "
+        "change the result slightly. int8 needs an RTX 30 or later, fp8 an RTX 40 or later.")
     random_weights: bool = _option(
         "Weights", False, "Build the model from config.json alone, to time it. Saves no adapter.")
 
@@ -120,7 +123,9 @@ class Options:
         for option in fields(self):
             value, least = getattr(self, option.name), option.metadata["least"]
             is_number = least is not None and isinstance(value, int | float)
-            if is_number and not least <= value < math.inf:
+            if is_number and not math.isfinite(value):
+                raise UserError(f"{option.name} must be a finite number, not {value}.")
+            if is_number and value < least:
                 raise UserError(f"{option.name} must be at least {least}, not {value}.")
         for name in ("val_set_size", "warmup_steps"):
             if (value := getattr(self, name)) > 1 and value % 1:

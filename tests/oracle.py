@@ -107,6 +107,16 @@ def update_errors(options, found, expected):
     }
 
 
+def update_cosine(options, **changes):
+    """Between the finished run's whole update and the oracle's."""
+    start = saved(options["init_adapter"])
+    found, expected = (
+        torch.cat([(tensors[name] - start[name]).flatten() for name in start]).double()
+        for tensors in (saved(options["output_dir"]), train_like(options, **changes)[1])
+    )
+    return torch.cosine_similarity(found, expected, dim=0).item()
+
+
 def assert_matches(options, tolerance=1e-3, **changes):
     """The finished run in `options["output_dir"]` has the oracle's metrics and every update."""
     lines, expected = train_like(options, **changes)

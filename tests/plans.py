@@ -15,6 +15,8 @@ def llama(num_layers=32, hidden=4096, mlp=14336, vocabulary=128256, **changes):
         "tied": False,
         "quantization": "nf4",
         "dtype": "bfloat16",
+        "matmul": "exact",
+        "adapter_ranks": 7 * 16,
         "layer_weights": weights,
         "layer_bytes": int(weights * 0.516),
         "adapter_weights": 16 * (9 * hidden + 2 * 1024 + 3 * mlp),

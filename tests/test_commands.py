@@ -142,7 +142,7 @@ def test_deepspeed_trains_like_the_oracle(run):
 
 
 def test_one_rank_prints_plain_lines_into_a_pipe(run):
-    assert run.out.count("8 examples per step, 2 steps, 1 epochs") == 1
+    assert run.out.count("8 examples per step, 2 steps, 1 epoch\n") == 1
     for line in ranks.metrics(run.folder):
         assert run.out.count(f"step {line['step']}/2  loss {line['loss']:.4f}") == 1
     assert "\x1b" not in run.out
@@ -224,6 +224,8 @@ def test_a_finished_run_is_never_overwritten(run):
         ({"partition": "3,3"}, "partition 3,3 adds up to 6, but the model has 5 layers"),
         ({"num_stages": 3}, "num_stages 3 does not divide the 2 GPUs"),
         ({"gpus": "rtx309"}, "gpus: no card is called 'rtx309'. Did you mean rtx3090?"),
+        ({"matmul": "fp8"}, "matmul fp8 needs cards of compute capability 8.9 or more, and one of"),
+        ({"matmul": "int8"}, "matmul int8 needs a 16-bit dtype"),
         ({"profile": "bad.jsonl"}, "profile: cannot read bad.jsonl"),
         ({"trace": "bad.jsonl/trace.json"}, "Cannot write to bad.jsonl/trace.json"),
     ],
@@ -297,6 +299,8 @@ def test_plan_prints_only_json(llama_7b):
     assert plan["schedule"] in ("1f1b", "interleaved", "v")
     assert plan["tokens_per_second"] == pytest.approx(32 * 2048 / plan["step_seconds"])
     assert plan["num_weights"] - plan["num_trainable"] == 6_738_415_616
+    assert list(plan["speedup_by_matmul"]) == ["int8"]
+    assert 1.2 < plan["speedup_by_matmul"]["int8"] < 3
     small, large = plan["devices"]
     assert (small["name"], large["name"]) == ("rtx3060", "rtx3090")
     assert sorted(small["layers"] + large["layers"]) == list(range(32))
@@ -311,7 +315,7 @@ def test_the_plan_table_and_its_trace(stagetune, options, tmp_path):
     text = stagetune("plan", *flags(given)).out
     lines = [" ".join(line.split()) for line in text.splitlines()]
     assert "8 examples per step, 5 steps, 2.5 epochs" in lines
-    assert "10 examples, and 2 for validation; 1 rows cut at max_length, 0 dropped" in text
+    assert "10 examples, and 2 for validation; 1 row cut at max_length, 0 dropped" in text
     table = lines.index("rank card holds recomputed peak GiB of busy")
     assert lines[table + 1].startswith("0 rtx3090 embedding, 0-3 0 of 4 0.")
     assert lines[table + 2].startswith("1 t4 4, head 0 of 1 0.")

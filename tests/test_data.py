@@ -295,10 +295,12 @@ def test_nan_is_an_empty_cell(folder):
     assert [encoded(found) for _, found in read_rows("d.jsonl")] == [encoded(row)]
 
 
-def test_a_folder_is_read_in_name_order(folder):
+def test_a_folder_is_read_in_name_order_without_its_held_out_files(folder):
     tiny.write_lines(folder / "b.JSONL", ROWS[1:])
     (folder / "a.json").write_text(json.dumps(ROWS[:1]))
     (folder / "README.md").write_text("About")
+    for held_out in ("test.jsonl", "b_Validation-01.json"):
+        tiny.write_lines(folder / held_out, ROWS)
     (folder / "._a.json").write_bytes(b"\x00\x05\x16\x07\xff")
     assert list(read_rows(".")) == [("a.json, row 1", ROWS[0]), ("b.JSONL, line 1", ROWS[1])]
 

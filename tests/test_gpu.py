@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from statistics import median
 
 import pytest
+import torch
 
 from benchmarks.ranks import metrics, train_each
 
@@ -22,6 +23,10 @@ HALF_PRECISION = {
     "16-bit": {"quantization": "none", "recompute": "none"},
     "dropout": {"recompute": "full", "lora_dropout": 0.2},
     "float16": {"dtype": "float16", "recompute": "none"},
+}
+EIGHT_BITS = {
+    "matmul-int8": {"matmul": "int8", "recompute": "full"},
+    "matmul-fp8": {"matmul": "fp8", "recompute": "none"},
 }
 OTHERS = {
     "float32": {
@@ -50,11 +55,13 @@ def runs(options, tmp_path_factory):
         "max_grad_norm": 0,
     }
     found = {}
-    for name, changes in (HALF_PRECISION | OTHERS).items():
+    for name, changes in (HALF_PRECISION | EIGHT_BITS | OTHERS).items():
+        if changes.get("matmul") == "fp8" and torch.cuda.get_device_capability() < (8, 9):
+            continue
         dropout = changes.get("lora_dropout", 0)
         adapter = tiny.write_adapter(root / f"start-{dropout}", model, r=8, lora_dropout=dropout)
         found[name] = common | changes | {"init_adapter": adapter, "output_dir": root / name}
-    count = max(1, len(os.sched_getaffinity(0)) // 4)  # most of the time goes into compiling
+    count = max(1, len(os.sched_getaffinity(0)) // 3)  # most of the time goes into compiling
     with ThreadPoolExecutor(count) as pool:
         shares = [list(found.values())[first::count] for first in range(min(count, len(found)))]
         list(pool.map(lambda share: train_each(2, share, gpu=True), shares))
@@ -73,6 +80,13 @@ def test_gradients_are_as_close_to_float32_as_stock_half_precision_is(runs, case
     print(f"{case}: error over stock's: median {median(ratios):.2f}, most {ratios[-1]:.2f}")
     assert ratios[-1] <= 1.5
     assert metrics(options["output_dir"])[0]["loss"] == pytest.approx(lines[0]["loss"], rel=2e-3)
+
+
+@pytest.mark.parametrize("case", EIGHT_BITS)
+def test_eight_bit_gradients_point_the_way_of_the_exact_ones(runs, case):
+    if case not in runs:
+        pytest.skip("the card has no FP8")
+    assert 0.98 < oracle.update_cosine(runs[case], device="cuda", dtype="float32") < 0.9999
 
 
 def test_float32_matches_the_oracle(runs):

@@ -6,11 +6,13 @@ import pytest
 import torch
 from torch.nn import functional
 
+from engine.kernels import eight_bit
 from engine.kernels.attention import fused_attention, plain_attention
 from engine.kernels.dropout import dropout
 from engine.kernels.formats import FORMATS, bnb
 from engine.kernels.head import CHUNK_TOKENS, head_loss
-from engine.kernels.matmul import Stack, expand, lora_matmul
+from engine.kernels.matmul import Precision, lora_matmul
+from engine.kernels.stacks import Stack
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1e-2}
@@ -36,7 +38,7 @@ def test_expansion_equals_bitsandbytes(device, name, shape):
         stored = bnb.quantize_4bit(weight, compress_statistics=True, quant_type=name)
         expected = bnb.dequantize_4bit(*stored)
     parts = FORMATS[name].quantize(weight)
-    found = expand(Stack(name, (shape[0],), (0,)), parts, shape[1], torch.float32)
+    found = Stack(name, shape[1], (shape[0],), (0,)).expand(parts, torch.float32)
     assert distance(found, expected) < 1e-6
     assert sum(part.nbytes for part in parts) == FORMATS[name].stored_bytes(*shape, weight.dtype)
 
@@ -45,6 +47,7 @@ def test_expansion_equals_bitsandbytes(device, name, shape):
     ("device", "dtype", "fold"),
     [
         ("cpu", torch.float32, False),
+        ("cpu", torch.float32, True),
         pytest.param("cuda", torch.bfloat16, False, marks=pytest.mark.gpu),
         pytest.param("cuda", torch.bfloat16, True, marks=pytest.mark.gpu),
         pytest.param("cuda", torch.float16, True, marks=pytest.mark.gpu),
@@ -55,15 +58,15 @@ def test_stacked_lora_matmul_equals_the_formula(device, dtype, fold, name):
     def draw(*shape):
         return torch.randn(shape, device=device, dtype=dtype).mul_(0.3).requires_grad_()
 
-    stack = Stack(name, (136, 64, 72), (5, 0, 40))
+    stack = Stack(name, 192, (136, 64, 72), (5, 0, 40))
     parts = [p for n in stack.widths for p in FORMATS[name].quantize(draw(n, 192).detach())]
     x, a_q, a_v, b_q, b_v = leaves = (
         draw(37, 192), draw(5, 192), draw(40, 192), draw(136, 5), draw(72, 40),
     )  # fmt: skip
     b = torch.block_diag(b_q, x.new_zeros(64, 0), b_v)
-    weight = expand(stack, parts, 192, torch.float32)
+    weight = stack.expand(parts, torch.float32)
     expected = x.float() @ (weight + b.float() @ torch.cat([a_q, a_v]).float()).T
-    found = torch.cat(lora_matmul(x, stack, parts, ([a_q, a_v], b), fold), dim=1)
+    found = torch.cat(lora_matmul(x, stack, parts, ([a_q, a_v], b), () if fold else (x, x)), dim=1)
 
     grad = torch.randn_like(found)
     assert distance(found, expected) < TOLERANCE[dtype]
@@ -72,14 +75,82 @@ def test_stacked_lora_matmul_equals_the_formula(device, dtype, fold, name):
         assert distance(ours, theirs) < TOLERANCE[dtype]
 
 
+def eight_bit_case(name, widths, columns, device, dtype):
+    weights = [torch.randn(width, columns, device=device, dtype=dtype) / 20 for width in widths]
+    stored = [torch.cat(weights)] if name == "none" else weights
+    stack = Stack(name, columns, widths, (20,) + (0,) * (len(widths) - 1))
+    parts = [part for weight in stored for part in FORMATS[name].quantize(weight)]
+    return stack, parts, stack.expand(parts, dtype)
+
+
+@pytest.mark.parametrize(("matmul", "error"), [("int8", 0.015), ("fp8", 0.045)])
+def test_eight_bits_round_the_frozen_product_and_leave_the_adapter_whole(matmul, error):
+    stack, parts, weight = eight_bit_case("nf4", (128, 64), 256, "cpu", torch.float32)
+    x, a, b = leaves = [
+        torch.randn(s, requires_grad=True) for s in ((37, 256), (20, 256), (192, 20))
+    ]
+    ways = (Precision(matmul, eight_bit.row_scales(w, matmul)) for w in (weight, weight.T))
+    found = torch.cat(lora_matmul(x, stack, parts, ([a], b), (), *ways), dim=1)
+    adapted, grad = x @ a.T @ b.T, torch.randn_like(found)
+    grad_x, *ours = torch.autograd.grad(found, leaves, grad)
+    adapted_x, *theirs = torch.autograd.grad(adapted, leaves, grad)
+    assert error / 3 < distance(found - adapted, x @ weight.T) < error
+    assert error / 3 < distance(grad_x - adapted_x, grad @ weight) < error
+    assert max(map(distance, ours, theirs)) < 1e-5
+
+
+def test_rotation_keeps_an_outlier_from_swamping_its_row():
+    stack, parts, weight = eight_bit_case("nf4", (64,), 1024, "cpu", torch.float32)
+    x = torch.randn(16, 1024)
+    x[:, 3] = 200  # unturned, the other values would be rounded in steps of 1.6
+    scales = eight_bit.row_scales(weight, "int8")
+    found = eight_bit.multiply(x, stack, parts, scales, "int8", False, None)
+    assert distance(found, x @ weight.T) < 0.02
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("matmul", ["int8", "fp8"])
+@pytest.mark.parametrize("backward", [False, True])
+@pytest.mark.parametrize(
+    ("name", "widths", "columns", "tokens", "dtype", "tma"),
+    [
+        ("nf4", (256, 64, 128), 576, 37, torch.bfloat16, True),
+        ("int8", (192,), 256, 2200, torch.float16, False),
+        ("none", (16384, 4096), 128, 300, torch.bfloat16, True),
+    ],
+)
+def test_eight_bit_kernels_equal_their_twin(
+    monkeypatch, matmul, backward, name, widths, columns, tokens, dtype, tma
+):
+    from engine.kernels import triton_eight_bit
+
+    if matmul == "fp8" and torch.cuda.get_device_capability() < (8, 9):
+        pytest.skip("the card has no FP8")
+    if not tma:
+        monkeypatch.setattr(triton_eight_bit, "_has_tma", lambda device: False)
+    stack, parts, weight = eight_bit_case(name, widths, columns, "cuda", dtype)
+    weight = weight.T if backward else weight
+    x, u, side = (
+        torch.randn(shape, device="cuda", dtype=dtype)
+        for shape in ((tokens, weight.shape[1]), (tokens, 20), (len(weight), 20))
+    )
+    x[1], x[2, 5] = 0, float("inf")
+    arguments = stack, parts, eight_bit.row_scales(weight, matmul), matmul, backward
+    found = eight_bit.multiply(x, *arguments, (u / 8, side.T))
+    expected = eight_bit.plain_multiply(x, *arguments, (u / 8, side.T))
+    assert not found[2].isfinite().any()
+    finite = torch.arange(tokens, device="cuda") != 2
+    assert distance(found[finite], expected[finite]) < 1e-2
+
+
 @pytest.mark.gpu
 def test_an_update_far_below_the_rounding_survives_folding():
     weight = torch.randn(4096, 4096, device="cuda", dtype=torch.bfloat16)
-    parts, stack = FORMATS["nf4"].quantize(weight), Stack("nf4", (4096,), (16,))
+    parts, stack = FORMATS["nf4"].quantize(weight), Stack("nf4", 4096, (4096,), (16,))
     a = torch.randn(16, 4096, device="cuda", dtype=torch.bfloat16)
     b = torch.randn(4096, 16, device="cuda", dtype=torch.bfloat16) * 2.5e-5
     update = b.float() @ a.float()  # 1e-4 of the weight; bfloat16 rounds at 2e-3
-    folded, bare = (expand(stack, parts, 4096, torch.bfloat16, lora) for lora in ((a, b), None))
+    folded, bare = (stack.expand(parts, torch.bfloat16, lora) for lora in ((a, b), None))
     survived = ((folded.float() - bare.float()) * update).sum() / update.square().sum()
     assert survived.item() == pytest.approx(1, abs=0.05)
 

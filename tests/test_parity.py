@@ -74,6 +74,9 @@ OTHER_CASES = {
     "dropout-recomputed": (2, DROPOUT | {"recompute": "full", "schedule": "v"}),
     "float16": (2, {"dtype": "float16", "partition": "3,2", "quantization": "none"}),
     "overflow": (2, OVERFLOWING | {"dtype": "float16", "partition": "3,2", "max_steps": 12}),
+    "int8": (2, {"matmul": "int8", "partition": "3,2", "max_steps": 1}),
+    "fp8": (2, {"matmul": "fp8", "recompute": "full", "max_steps": 1}),
+    "fp8-validation": (2, {"matmul": "fp8", "val_set_size": 3}),
     "still": (2, {"partition": "3,2", "learning_rate": 0, "batch_size": 12}),
     "validation": (4, DROPOUT | {"num_stages": 2, "val_set_size": 9, "batch_size": 1}),
     "one-validation-row": (2, {"num_stages": 1, "val_set_size": 1}),
@@ -120,6 +123,11 @@ def test_float16_tracks_float32(trained):
     oracle.assert_matches(trained("float16"), tolerance=3e-2, dtype="float32")
 
 
+@pytest.mark.parametrize("case", ["int8", "fp8"])
+def test_eight_bit_gradients_point_the_way_of_the_exact_ones(trained, case):
+    assert 0.98 < oracle.update_cosine(trained(case)) < 0.99999
+
+
 def test_a_step_that_overflows_is_skipped_until_the_loss_scale_is_low_enough(trained):
     folder = trained("overflow")["output_dir"]
     lines = metrics(folder)
@@ -141,6 +149,6 @@ def test_stages_before_the_first_adapter_run_no_backward_pass(trained):
     assert passes == {(0, False), (1, False), (2, False), (2, True)}
 
 
-@pytest.mark.parametrize("case", ["validation", "one-validation-row"])
+@pytest.mark.parametrize("case", ["validation", "one-validation-row", "fp8-validation"])
 def test_stock_peft_gives_the_validation_loss_with_the_saved_adapter(trained, case):
     oracle.assert_validation_matches(trained(case), 1e-5)

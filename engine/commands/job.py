@@ -14,7 +14,8 @@ from ..model.adapters import Adapters
 from ..model.architecture import Architecture
 from ..model.loading import Loader
 from ..model.source import Source
-from ..planning.advice import why_idle, why_not_fit
+from ..planning.advice import eight_bit_gains, why_idle, why_not_fit
+from ..planning.catalogue import LEAST_CAPABILITY
 from ..planning.device_map import read_max_memory
 from ..planning.planner import make_plan
 from ..planning.profiles import Profile, read_profile
@@ -52,21 +53,22 @@ class Job:
 
     def plan(self, profile: Profile) -> PlanReport:
         workload, request = self.workload, self.request
-        plan, naive = make_plan(workload, profile, request), None
+        plan, facts = make_plan(workload, profile, request), self._facts()
         if not plan.fits:
-            advice: str | None = why_not_fit(plan, workload, profile, request)
-        else:
-            advice = why_idle(plan, workload)
-            if len(profile.cards) > 1 and request.schedule != "naive":
-                naive = make_plan(workload, profile, Request(len(profile.cards), "naive"))
-        return PlanReport(
-            plan, profile, self._facts(), naive if naive and naive.fits else None, advice
-        )
+            return PlanReport(plan, profile, facts, why_not_fit(plan, workload, profile, request))
+        speedup = None
+        if len(profile.cards) > 1 and request.schedule != "naive":
+            naive = make_plan(workload, profile, Request(len(profile.cards), "naive"))
+            speedup = naive.step_seconds / plan.step_seconds if naive.fits else None
+        can_grow = not self.data or len(self.data[0].train) > self.batch_size
+        advice = why_idle(plan, workload) if can_grow else None
+        gains = eight_bit_gains(plan, workload, profile, request.recompute)
+        return PlanReport(plan, profile, facts, advice, speedup, gains)
 
     def loader(self, device: torch.device, source: Source | None) -> Loader:
         """With no `source`, weights are random."""
-        quantization = self.options.quantization
-        return Loader(self.architecture, self.adapters, source, quantization, device, self.dtype)
+        formats = self.options.quantization, self.options.matmul
+        return Loader(self.architecture, self.adapters, source, *formats, device, self.dtype)
 
     def _shape(self, dtype: str) -> ModelShape:
         config, options = self.architecture.config, self.options
@@ -82,9 +84,11 @@ class Job:
             tied=config.tie_word_embeddings,
             quantization=options.quantization,
             dtype=dtype,
+            matmul=options.matmul,
             layer_weights=sum(shape.numel() for shape in matrices),
             layer_bytes=sum(stored(rows, columns, self.dtype) for rows, columns in matrices),
             adapter_weights=max(self.adapters.weights_per_layer),
+            adapter_ranks=max(self.adapters.ranks_per_layer),
             dropout=self.adapters.config.lora_dropout > 0,
             optimizer_states=2 if options.optim == "adamw" else 0,
         )
@@ -96,6 +100,7 @@ class Job:
             "num_layers": self.shape.num_layers,
             "quantization": self.shape.quantization,
             "dtype": self.shape.dtype,
+            "matmul": self.shape.matmul,
             "num_weights": self.architecture.skeleton.num_parameters() + num_trainable,
             "num_trainable": num_trainable,
             "batch_size": self.batch_size,
@@ -113,9 +118,22 @@ class Job:
         return facts
 
 
-def choose_dtype(options: Options, has_gpus: bool, all_have_bfloat16: bool) -> str:
-    if options.dtype == "bfloat16" and has_gpus and not all_have_bfloat16:
-        raise UserError("dtype bfloat16 needs cards from Ampere on; use float16, or auto.")
+def choose_dtype(options: Options, capability: float | None) -> str:
+    """Checks the types against the oldest card's compute capability; None on the CPU."""
+    if capability is None:
+        return "float32" if options.dtype == "auto" else options.dtype
+    for name, otherwise in (("dtype", "float16"), ("matmul", "exact")):
+        value = getattr(options, name)
+        if capability < (least := LEAST_CAPABILITY.get(value, 0)):
+            cure = (
+                "int8" if value == "fp8" and capability >= LEAST_CAPABILITY["int8"] else otherwise
+            )
+            raise UserError(
+                f"{name} {value} needs cards of compute capability {least} or more, and one of "
+                f"these has {capability}. Use {name} {cure}."
+            )
+    if options.dtype == "float32" and options.matmul != "exact":
+        raise UserError(f"matmul {options.matmul} needs a 16-bit dtype on GPUs.")
     if options.dtype != "auto":
         return options.dtype
-    return "float32" if not has_gpus else "bfloat16" if all_have_bfloat16 else "float16"
+    return "bfloat16" if capability >= LEAST_CAPABILITY["bfloat16"] else "float16"

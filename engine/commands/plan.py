@@ -24,8 +24,7 @@ def run(options: PlanOptions) -> None:
     if saved:
         dtype = saved.model.dtype if options.dtype == "auto" else options.dtype
     else:
-        has_bfloat16 = all(catalogue.find(name).ampere_or_later for name in names)
-        dtype = choose_dtype(options, True, has_bfloat16)
+        dtype = choose_dtype(options, min(catalogue.find(name).capability for name in names))
 
     rows = read_rows(options.dataset_name) if options.dataset_name else None
     job = Job(options, len(names), dtype, rows)

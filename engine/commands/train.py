@@ -7,7 +7,6 @@ from contextlib import closing, nullcontext
 from dataclasses import replace
 from pathlib import Path
 
-import torch
 from rich.console import Console
 
 from ..config import LaunchOptions, Options
@@ -49,11 +48,10 @@ def run(arguments: Sequence[str], world: World) -> None:
 
 def train(options: Options, rows: Rows, world: World, console: Console) -> None:
     world.claim_device()
-    has_gpus = world.device.type == "cuda"
-    has_bfloat16 = all(world.gather(has_gpus and torch.cuda.get_device_capability()[0] >= 8))
+    capability = world.least_capability()
     with world.agreeing():
         folder = RunFolder(str(options.output_dir)) if world.rank == 0 else None
-        job = Job(options, world.size, choose_dtype(options, has_gpus, has_bfloat16), rows)
+        job = Job(options, world.size, choose_dtype(options, capability), rows)
         if not options.random_weights:
             job.source.shards  # noqa: B018  (fails now if the model has no weights)
     assert job.data

@@ -7,12 +7,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ..errors import UserError
+from ..errors import UserError, first_line
 
 Rows = Iterator[tuple[str, Any]]
 
 SUFFIXES = (".json", ".jsonl", ".ndjson")
 _FILE_LIKE = (*SUFFIXES, ".csv", ".tsv", ".txt", ".parquet", ".gz")
+_HELD_OUT = re.compile(r"(?<![a-z])(test|validation|valid|val|dev|eval)(?![a-z])")
+"""A word in the name of a file that a folder keeps for evaluation."""
 _DECODER = json.JSONDecoder(parse_constant=lambda _: None)
 """An empty cell of a data frame arrives as NaN, which must not become the text "nan"."""
 
@@ -31,7 +33,7 @@ def read_rows(name: str) -> Rows:
 
 
 def _files_in(folder: Path) -> list[Path]:
-    """Hidden files are no data: macOS and editors leave them beside the real ones."""
+    """The training files. Hidden ones are no data: macOS and editors leave them there."""
     try:
         files = sorted(
             file
@@ -42,7 +44,7 @@ def _files_in(folder: Path) -> list[Path]:
         raise UserError(f"dataset_name: cannot read {folder}: {error.strerror}.") from None
     if not files:
         raise UserError(f"dataset_name: the folder {folder} holds no JSON or JSON Lines file.")
-    return files
+    return [file for file in files if not _HELD_OUT.search(file.stem.lower())] or files
 
 
 def _file_rows(file: Path) -> Rows:
@@ -82,10 +84,9 @@ def _hub_rows(name: str) -> Rows:
     try:
         rows = datasets.load_dataset(name, split="train")
     except Exception as error:  # of many unrelated types
-        reason = (str(error) or type(error).__name__).splitlines()[0]
         raise UserError(
             f"dataset_name: {name} is not a file or folder, and the Hub did not give its train "
-            f"split: {reason}"
+            f"split: {first_line(error)}"
         ) from None
     for number, row in enumerate(rows, 1):
         yield f"{name}, row {number}", row

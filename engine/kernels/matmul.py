@@ -1,11 +1,10 @@
-"""The product of activations with frozen weights and their LoRA adapters.
+"""The product of activations with a stack of frozen weights, W, and their LoRA adapters.
 
-Several weights that read one input are multiplied as one matrix W, stacked by rows. Their adapters
-come stacked too: A by rows, and B, already scaled, as a block diagonal. The adapter takes one of
-two routes:
+The adapters come stacked too: A by rows, and B, already scaled, as a block diagonal. They take one
+of two routes, and the same one back:
 
     folded    y = x (W + B A)^T     the expansion kernel adds B A, so y is written once
-    added     y = x W^T + u B^T     u = dropout(x) A^T, added in place by a second matmul
+    added     y = x W^T + u B^T     u = dropout(x) A^T; added in place, or by the 8-bit kernel
 
 Folding adds in float32 and rounds once. Quantized values do not sit on the 16-bit grid, so the
 rounding is the noise that the expansion has anyway, and updates far below it survive on average.
@@ -18,53 +17,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .formats import BLOCK, FORMATS
+from . import eight_bit
 from .join import join
-from .support import has_fast_path, has_kernels
+from .stacks import Stack
 
 
-class Stack(NamedTuple):
-    """The make-up of W: its format, and each member's output width and adapter rank."""
+class Precision(NamedTuple):
+    """How one direction multiplies: exact, or in int8 or fp8 with the weight's `row_scales`."""
 
-    format_name: str
-    widths: tuple[int, ...]
-    ranks: tuple[int, ...]
-
-
-def _expands_in_triton(format_name: str, columns: int, device: torch.device) -> bool:
-    return format_name != "none" and columns % BLOCK == 0 and has_kernels(device)
-
-
-def can_fold(format_name: str, columns: int, device: torch.device, dtype: torch.dtype) -> bool:
-    """Whether an adapter without dropout may take the folded route."""
-    return _expands_in_triton(format_name, columns, device) and has_fast_path(device, dtype)
-
-
-def expand(
-    stack: Stack,
-    parts: Sequence[Tensor],
-    columns: int,
-    dtype: torch.dtype,
-    lora: tuple[Tensor, Tensor] | None = None,
-) -> Tensor:
-    """W in `dtype`, or W + B A for `lora` = (A, B)."""
-    if stack.format_name == "none":
-        return parts[0]  # stacked once, when loaded
-    weight_format, device = FORMATS[stack.format_name], parts[0].device
-    weight = torch.empty(sum(stack.widths), columns, dtype=dtype, device=device)
-    first_row = first_rank = 0
-    for member, (width, rank) in enumerate(zip(stack.widths, stack.ranks, strict=True)):
-        own = parts[member * weight_format.num_parts : (member + 1) * weight_format.num_parts]
-        rows, ranks = slice(first_row, first_row + width), slice(first_rank, first_rank + rank)
-        if _expands_in_triton(stack.format_name, columns, device):
-            from . import triton_expand
-
-            update = (lora[0][ranks], lora[1][rows, ranks]) if lora and rank else None
-            triton_expand.expand(stack.format_name, own, weight[rows], update)
-        else:
-            weight_format.expand(own, weight[rows])
-        first_row, first_rank = rows.stop, ranks.stop
-    return weight
+    matmul: str = "exact"
+    scales: Tensor | None = None
 
 
 def _frozen_matmul(
@@ -73,21 +35,26 @@ def _frozen_matmul(
     a: Tensor | None,
     b: Tensor | None,
     u: Tensor | None,
-    format_name: str,
-    widths: Sequence[int],
-    ranks: Sequence[int],
-    columns: int,
     backward: bool,
+    matmul: str,
+    scales: Tensor | None,
+    *make_up: Any,
 ) -> Tensor:
-    stack = Stack(format_name, tuple(widths), tuple(ranks))
-    lora = (a, b) if a is not None and b is not None else None
-    weight = expand(stack, parts, columns, x.dtype, lora)
+    """Backward, x is y's gradient and u is u's. With no `a`, the adapter is not folded."""
+    stack = Stack(*make_up)
+    side = a if backward or b is None else b.T
+    update = None if u is None or side is None else (u, side)
+    if scales is not None:
+        return eight_bit.multiply(x, stack, parts, scales, matmul, backward, update)
+    folds = x.dtype != torch.float32 and stack.expands_in_triton(x.device)
+    folded = (a, b) if folds and a is not None and b is not None else None
+    weight = stack.expand(parts, x.dtype, folded)
     y = x @ (weight if backward else weight.T)
-    return y.addmm_(u, b.T) if u is not None and b is not None else y
+    return y.addmm_(*update) if update and not folded else y
 
 
 def _frozen_matmul_shape(x: Tensor, *arguments: Any) -> Tensor:
-    *_, widths, _, columns, backward = arguments
+    *_, backward, _, _, _, columns, widths, _ = arguments
     return x.new_empty(x.shape[0], columns if backward else sum(widths))
 
 
@@ -95,8 +62,8 @@ def _frozen_matmul_shape(x: Tensor, *arguments: Any) -> Tensor:
 # between the forward and the backward pass.
 torch.library.define(
     "stagetune::frozen_matmul",
-    "(Tensor x, Tensor[] parts, Tensor? a, Tensor? b, Tensor? u, str format_name, int[] widths,"
-    " int[] ranks, int columns, bool backward) -> Tensor",
+    "(Tensor x, Tensor[] parts, Tensor? a, Tensor? b, Tensor? u, bool backward, str matmul,"
+    " Tensor? scales, str format_name, int columns, int[] widths, int[] ranks) -> Tensor",
 )
 torch.library.impl("stagetune::frozen_matmul", ("cpu", "cuda"), _frozen_matmul)
 torch.library.register_fake("stagetune::frozen_matmul", _frozen_matmul_shape)
@@ -112,21 +79,24 @@ class _LoraMatmul(torch.autograd.Function):
         b: Tensor | None,
         u: Tensor | None,
         stack: Stack,
+        matmul: str,
+        scales: Tensor | None,
+        matmul_back: str,
+        scales_back: Tensor | None,
         *parts: Tensor,
     ) -> tuple[Tensor, ...]:
-        ctx.save_for_backward(a, b, u, *parts)
-        ctx.stack, ctx.columns = stack, x.shape[1]
-        added = u if a is None else None
-        y: Tensor = frozen_matmul(x, parts, a, b, added, *stack, x.shape[1], False)
+        ctx.save_for_backward(a, b, u, scales_back, *parts)
+        ctx.stack, ctx.matmul = stack, matmul_back
+        y: Tensor = frozen_matmul(x, parts, a, b, u, False, matmul, scales, *stack)
         return tuple(y.split(list(stack.widths), dim=1))
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         grad = join(grads) if len(grads) > 1 else grads[0]
-        a, b, u, *parts = ctx.saved_tensors
-        grad_x = frozen_matmul(grad, parts, a, b, None, *ctx.stack, ctx.columns, True)
+        a, b, u, scales, *parts = ctx.saved_tensors
         grad_b, grad_u = (None, None) if b is None else (grad.T @ u, grad @ b)
-        return (grad_x, None, grad_b, grad_u, None, *[None for _ in parts])
+        grad_x = frozen_matmul(grad, parts, a, b, grad_u, True, ctx.matmul, scales, *ctx.stack)
+        return (grad_x, None, grad_b, grad_u, *[None for _ in range(5 + len(parts))])
 
 
 def lora_matmul(
@@ -134,8 +104,9 @@ def lora_matmul(
     stack: Stack,
     parts: Sequence[Tensor],
     lora: tuple[Sequence[Tensor], Tensor] | None,
-    fold: bool,
     dropped: Sequence[Tensor] = (),
+    forward: Precision = Precision(),  # noqa: B008
+    backward: Precision = Precision(),  # noqa: B008
 ) -> tuple[Tensor, ...]:
     """x (tokens, in) times each member of the stack.
 
@@ -149,7 +120,6 @@ def lora_matmul(
             u = torch.cat([own @ a.T for own, a in zip(dropped, each_a, strict=True)], dim=1)
         else:
             stacked = torch.cat(list(each_a))
-            # When folded, W + B A carries the adapter's share of x's gradient, and u only A's.
-            u = (x.detach() if fold else x) @ stacked.T
-            a = stacked.detach() if fold else None
-    return tuple(_LoraMatmul.apply(x, a, b, u, stack, *parts))
+            # The operator adds the adapter's share of x's gradient itself; u carries only A's.
+            u, a = x.detach() @ stacked.T, stacked.detach()
+    return tuple(_LoraMatmul.apply(x, a, b, u, stack, *forward, *backward, *parts))

@@ -1,4 +1,4 @@
-"""The Triton kernel that expands a quantized matrix, and adds an adapter to it on the way."""
+"""The Triton kernels that expand a stored matrix: with an adapter added, or into 8 bits."""
 
 from collections.abc import Sequence
 
@@ -7,25 +7,19 @@ import triton.language as tl
 from torch import Tensor
 
 from .formats import BLOCK, GROUP
+from .triton_eight_bit import to_8_bits, turn
 
 TILE_ROWS = 128
 NUM_WARPS = 4
 
 
 @triton.jit
-def expand_kernel(  # type: ignore[no-untyped-def]
-    values, scales, group_scales, table, lora_a, lora_b, out, num_rows,
-    COLUMNS: tl.constexpr, FOUR_BIT: tl.constexpr, GROUP: tl.constexpr,
-    RANK: tl.constexpr, B_STRIDE: tl.constexpr, TILE_ROWS: tl.constexpr, BLOCK: tl.constexpr,
-):  # fmt: skip
-    # A tile is one block wide, so each of its rows has one scale.
-    block = tl.program_id(0)
-    rows = tl.program_id(1) * TILE_ROWS + tl.arange(0, TILE_ROWS)
-    columns = block * BLOCK + tl.arange(0, BLOCK)
-    inside = rows < num_rows
-    cells = rows[:, None] * COLUMNS + columns[None, :]
-
-    if FOUR_BIT:
+def stored_tile(  # type: ignore[no-untyped-def]
+    parts, rows, inside, block, COLUMNS: tl.constexpr, BLOCK: tl.constexpr, GROUP: tl.constexpr
+):
+    """One block of each of `rows`, in float32. A format is told by its number of parts."""
+    if len(parts) == 4:
+        values, scales, group_scales, table = parts
         index = rows * (COLUMNS // BLOCK) + block
         level = tl.load(table + tl.load(scales + index, inside, 0).to(tl.int32))
         scale = level * tl.load(group_scales + index // GROUP, inside) + tl.load(table + 272)
@@ -33,14 +27,27 @@ def expand_kernel(  # type: ignore[no-untyped-def]
         packed = tl.load(values + pairs, inside[:, None], 0).to(tl.int32)
         levels = (table + 256 + tl.interleave(packed >> 4, packed & 15)).to(tl.int64)
         # A plain tl.load would shuffle the tile through shared memory to suit this gather.
-        tile = tl.inline_asm_elementwise(
+        tile = scale[:, None] * tl.inline_asm_elementwise(
             "ld.global.nc.f32 $0, [$1];", "=f,l", [levels], tl.float32, True, 1
         )
     else:
-        scale = tl.load(scales + rows, inside) / 127
-        tile = tl.load(values + cells, inside[:, None]).to(tl.float32)
-    tile *= scale[:, None]
+        cells = rows[:, None] * COLUMNS + block * BLOCK + tl.arange(0, BLOCK)[None, :]
+        tile = tl.load(parts[0] + cells, inside[:, None]).to(tl.float32)
+        if len(parts) == 2:
+            tile *= (tl.load(parts[1] + rows, inside) / 127)[:, None]
+    return tile
 
+
+@triton.jit
+def expand_kernel(  # type: ignore[no-untyped-def]
+    parts, lora_a, lora_b, out, num_rows, COLUMNS: tl.constexpr, RANK: tl.constexpr,
+    B_STRIDE: tl.constexpr, TILE_ROWS: tl.constexpr, BLOCK: tl.constexpr, GROUP: tl.constexpr,
+):  # fmt: skip
+    block = tl.program_id(0)
+    rows = tl.program_id(1) * TILE_ROWS + tl.arange(0, TILE_ROWS)
+    columns = block * BLOCK + tl.arange(0, BLOCK)
+    inside = rows < num_rows
+    tile = stored_tile(parts, rows, inside, block, COLUMNS, BLOCK, GROUP)
     for first in tl.static_range(0, RANK, 16):
         ranks = first + tl.arange(0, 16)
         b_mask = inside[:, None] & (ranks < RANK)[None, :]
@@ -49,18 +56,42 @@ def expand_kernel(  # type: ignore[no-untyped-def]
             lora_a + ranks[:, None] * COLUMNS + columns[None, :], (ranks < RANK)[:, None], 0
         )
         tile = tl.dot(b, a, tile)
+    cells = rows[:, None] * COLUMNS + columns[None, :]
     tl.store(out + cells, tile.to(out.dtype.element_ty), inside[:, None])
 
 
-def expand(
-    format_name: str, parts: Sequence[Tensor], out: Tensor, lora: tuple[Tensor, Tensor] | None
-) -> None:
+@triton.jit
+def expand_to_8_bits_kernel(  # type: ignore[no-untyped-def]
+    parts, scales, rotation, out, COLUMNS: tl.constexpr, OUT_STRIDE: tl.constexpr,
+    TRANSPOSE: tl.constexpr, BLOCK: tl.constexpr, GROUP: tl.constexpr,
+):  # fmt: skip
+    block = tl.program_id(0)
+    rows = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    columns = block * BLOCK + tl.arange(0, BLOCK)
+    tile = stored_tile(parts, rows, tl.full((BLOCK,), True, tl.int1), block, COLUMNS, BLOCK, GROUP)
+    if TRANSPOSE:
+        tile, rows, columns = tile.T, columns, rows
+    units = turn(tile, rotation) * (1 / tl.load(scales + rows))[:, None]
+    cells = rows[:, None] * OUT_STRIDE + columns[None, :]
+    tl.store(out + cells, to_8_bits(units, out.dtype.element_ty))
+
+
+def expand(parts: Sequence[Tensor], out: Tensor, lora: tuple[Tensor, Tensor] | None) -> None:
     """Write the matrix into `out`, whose width divides by `BLOCK`; with `lora`, add B @ A."""
     rows, columns = out.shape
-    four_bit = format_name != "int8"
     a, b = lora or (out, out)
     expand_kernel[columns // BLOCK, triton.cdiv(rows, TILE_ROWS)](
-        *(parts if four_bit else (*parts, out, out)), a, b, out, rows,
-        columns, four_bit, GROUP, len(a) if lora else 0, b.stride(0), TILE_ROWS, BLOCK,
-        num_warps=NUM_WARPS,
+        tuple(parts), a, b, out, rows,
+        columns, len(a) if lora else 0, b.stride(0), TILE_ROWS, BLOCK, GROUP, num_warps=NUM_WARPS,
+    )  # fmt: skip
+
+
+def expand_to_8_bits(
+    parts: Sequence[Tensor], out: Tensor, scales: Tensor, rotation: Tensor | None, transpose: bool
+) -> None:
+    """Write the matrix or its transpose into `out`, in units of the scale of each row of `out`."""
+    rows, columns = out.shape[::-1] if transpose else out.shape
+    expand_to_8_bits_kernel[columns // BLOCK, rows // BLOCK](
+        tuple(parts), scales, rotation, out,
+        columns, out.stride(0), transpose, BLOCK, GROUP, num_warps=NUM_WARPS,
     )  # fmt: skip

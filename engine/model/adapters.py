@@ -70,10 +70,12 @@ class Adapters:
             for path, linear in linears.items()
             if check_target_module_exists(self.config, path)
         }
-        self.weights_per_layer = [
-            sum(self.targets[path].num_weights for path in self.targets.keys() & paths)
+        by_layer = [
+            [self.targets[path] for path in paths if path in self.targets]
             for paths in map(architecture.linears, range(architecture.num_layers))
         ]
+        self.weights_per_layer = [sum(target.num_weights for target in own) for own in by_layer]
+        self.ranks_per_layer = [sum(target.rank for target in own) for own in by_layer]
         if self.folder:
             self._check_tensors(self.folder / WEIGHTS_FILE)
             return

@@ -58,10 +58,10 @@ def _keeping(*operators: Any) -> Any:
 
 
 # Even a layer that keeps its activations redoes the elementwise work, which fuses into backward
-# kernels at almost no cost. One that keeps nothing still skips its last matmul, whose output no
-# gradient needs.
-_KEEP = _keeping(frozen_matmul, attention)
-_RECOMPUTE = _keeping()
+# kernels at almost no cost. One that drops them still skips its last matmul, whose output no
+# gradient needs. Both keep the adapters' narrow products, the only plain matmuls in a layer.
+_KEEP = _keeping(torch.ops.aten.mm.default, frozen_matmul, attention)
+_RECOMPUTE = _keeping(torch.ops.aten.mm.default)
 
 
 def _fast_call(recompute: bool, layer: nn.Module, *tensors: Tensor) -> Any:
@@ -80,9 +80,7 @@ def _compiled() -> Callable[..., Tensor]:
     torch._dynamo.config.recompile_limit = 256
     # The kernels' autograd functions are traced whole, so graphs that hold them are safe to cache.
     torch._functorch.config.autograd_cache_allow_custom_autograd_functions = True
-    logging.getLogger("torch._higher_order_ops.wrap").setLevel(
-        logging.ERROR
-    )  # advice on context_fn
+    logging.getLogger("torch._higher_order_ops.wrap").setLevel(logging.ERROR)  # on context_fn
     return torch.compile(_fast_call, fullgraph=True, dynamic=False)
 
 

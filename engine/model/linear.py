@@ -7,9 +7,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from ..kernels import eight_bit
 from ..kernels.dropout import dropout
 from ..kernels.formats import FORMATS
-from ..kernels.matmul import Stack, can_fold, lora_matmul
+from ..kernels.matmul import Precision, lora_matmul
+from ..kernels.stacks import Stack
 
 
 class Dropout:
@@ -36,11 +38,14 @@ class StackedLinear(nn.Module):
     """One or more frozen linear layers that read the same input, each with or without an adapter.
 
     It takes the first member's place and computes all of them. Each `Sibling` then hands out its
-    share when the stock layer calls it.
+    share when the stock layer calls it. `matmuls` names the precision forward and backward in
+    training; validation is exact, as the adapter's later use will be.
     """
 
     adapters: Any
     bias: Tensor | None
+    scales: Tensor | None
+    scales_back: Tensor | None
 
     def __init__(
         self,
@@ -49,16 +54,17 @@ class StackedLinear(nn.Module):
         bias: Tensor | None,
         adapters: Sequence[Lora | None],
         dropout: Dropout,
+        matmuls: tuple[str, str],
     ) -> None:
         super().__init__()
         first = weights[0]
         self.stack = Stack(
             format_name,
+            first.shape[1],
             tuple(len(weight) for weight in weights),
             tuple(len(lora.a) if lora else 0 for lora in adapters),
         )
         self.dropout = dropout
-        self.fold = can_fold(format_name, first.shape[1], first.device, first.dtype)
         self.adapters = nn.ModuleList(lora for lora in adapters if lora)
         self.register_buffer("bias", bias, persistent=False)
         self.outputs: list[Tensor | None] = [None] * len(weights)
@@ -70,12 +76,23 @@ class StackedLinear(nn.Module):
         for name, part in zip(self.part_names, parts, strict=True):
             self.register_buffer(name, part, persistent=False)
 
+        self.matmuls = matmuls if eight_bit.suits(self.stack) else ("exact", "exact")
+        for name, matmul in zip(("scales", "scales_back"), self.matmuls, strict=True):
+            scales = None
+            if matmul != "exact":
+                weight = self.stack.expand(parts, first.dtype)
+                scales = eight_bit.row_scales(weight if name == "scales" else weight.T, matmul)
+                del weight
+            self.register_buffer(name, scales, persistent=False)
+
     def forward(self, x: Tensor) -> Tensor:
         parts = [getattr(self, name) for name in self.part_names]
         x, dropped = x.squeeze(0), []
         if (keys := self.dropout.token_keys) is not None:
             dropped = [dropout(x, keys, a.channel_keys, self.dropout.share) for a in self.adapters]
-        ys = lora_matmul(x, self.stack, parts, self._lora(x.dtype), self.fold, dropped)
+        forward = Precision(self.matmuls[0], self.scales) if self.training else Precision()
+        backward = Precision(self.matmuls[1], self.scales_back)
+        ys = lora_matmul(x, self.stack, parts, self._lora(x.dtype), dropped, forward, backward)
         if self.bias is not None:
             ys = tuple(map(torch.add, ys, self.bias.split(self.stack.widths)))
         first, *others = (y[None] for y in ys)

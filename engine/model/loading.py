@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from .adapters import Adapters
-from .architecture import Architecture
+from .architecture import SENSITIVE_TO_FP8, Architecture
 from .linear import Dropout, Lora, Sibling, StackedLinear
 from .source import Source, seeded
 
@@ -22,11 +22,13 @@ class Loader:
         adapters: Adapters,
         source: Source | None,
         quantization: str,
+        matmul: str,
         device: torch.device,
         dtype: torch.dtype,
     ) -> None:
         self.architecture, self.adapters, self.source = architecture, adapters, source
-        self.quantization, self.device, self.dtype = quantization, device, dtype
+        self.quantization, self.matmul = quantization, matmul
+        self.device, self.dtype = device, dtype
         self._tables: dict[str, Tensor] = {}
 
     @cached_property
@@ -67,12 +69,14 @@ class Loader:
 
     def _stacked(self, paths: list[str], dropout: Dropout) -> StackedLinear:
         has_bias = self.architecture.part(paths[0]).bias is not None
+        sensitive = self.matmul == "fp8" and paths[0].endswith(SENSITIVE_TO_FP8)
         return StackedLinear(
             self.quantization,
             [self._read(f"{path}.weight") for path in paths],
             torch.cat([self._read(f"{path}.bias") for path in paths]) if has_bias else None,
             [self._lora(path) for path in paths],
             dropout,
+            ("exact" if sensitive else self.matmul, self.matmul),
         )
 
     def _lora(self, path: str) -> Lora | None:

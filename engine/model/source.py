@@ -15,7 +15,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig
 
-from ..errors import UserError
+from ..errors import UserError, first_line
 
 
 def seeded(name: str, seed: int, device: torch.device) -> torch.Generator:
@@ -54,7 +54,7 @@ class Source:
         except Exception as error:  # of many unrelated types
             raise UserError(
                 f"model_name_or_path: {self.name} is not a folder, and the Hub did not give its "
-                f"{filename}: {str(error).splitlines()[0]}"
+                f"{filename}: {first_line(error)}"
             ) from None
 
     @cached_property

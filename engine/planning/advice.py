@@ -1,10 +1,11 @@
-"""What to change when a plan does not fit, or leaves its cards idle."""
+"""What to change when a plan does not fit, leaves its cards idle, or could be faster."""
 
 from bisect import bisect_left
 from dataclasses import replace
 from math import ceil
 
-from .planner import Plan, closest_fit
+from . import catalogue
+from .planner import Plan, closest_fit, replay
 from .profiles import Profile
 from .request import Request
 from .schedules import CHUNKS_PER_STAGE
@@ -64,6 +65,26 @@ def why_not_fit(plan: Plan, workload: Workload, profile: Profile, request: Reque
         f"which has {(load.peak_bytes - load.excess_bytes) / GIB:.2f}. Any one of these would fit: "
         f"{'; '.join(cures)}."
     )
+
+
+def eight_bit_gains(
+    plan: Plan, workload: Workload, profile: Profile, recompute: str
+) -> dict[str, float]:
+    """By the catalogue, the speed-up from each 8-bit `matmul` that all the cards have."""
+    names = [card.name for card in profile.cards]
+    if workload.model.matmul != "exact" or not all(
+        card.fast and card.name in catalogue.CARDS for card in profile.cards
+    ):
+        return {}
+
+    def seconds(matmul: str) -> float:
+        changed = replace(workload, model=replace(workload.model, matmul=matmul))
+        timed = profile.with_timings(catalogue.estimate(names, changed))
+        return replay(plan, changed, timed, recompute)
+
+    oldest, exact = min(catalogue.CARDS[name].capability for name in names), seconds("exact")
+    offered = (m for m in ("int8", "fp8") if oldest >= catalogue.LEAST_CAPABILITY[m])
+    return {matmul: exact / seconds(matmul) for matmul in offered}
 
 
 def why_idle(plan: Plan, workload: Workload) -> str | None:

@@ -14,10 +14,14 @@ from .workload import ModelShape, Workload
 
 GIB = 2**30
 MOST_CARDS = 1024
+EIGHT_BIT_GAIN = 1.7
+"""The rate of 8-bit matmuls over that of 16-bit ones."""
+LEAST_CAPABILITY = {"bfloat16": 8.0, "int8": 8.0, "fp8": 8.9}
 
 
 @dataclass(frozen=True)
 class Spec:
+    capability: float
     usable_gib: float
     teraflops: float
     """Sustained, in 16 bits with 32-bit accumulation."""
@@ -25,39 +29,40 @@ class Spec:
     host_gb_per_second: float
     """The PCIe rate. Without NVLink, a transfer crosses it twice, through the host."""
     nvlink_gb_per_second: float = 0
-    ampere_or_later: bool = True
+    int8_gain: float = EIGHT_BIT_GAIN
+    """GeForce cards run 16-bit matmuls that accumulate in 32 bits at half rate, but not INT8."""
     context_gib: float = 0.7
 
 
 CARDS = {
-    "h200": Spec(139.8, 715, 4800, 50, 350, context_gib=1.2),
-    "h100": Spec(79.1, 715, 3350, 50, 350, context_gib=1.2),
-    "a100": Spec(79.1, 255, 2039, 24, 230, context_gib=1.0),
-    "a100-40gb": Spec(39.4, 250, 1555, 24, 230, context_gib=1.0),
-    "l40s": Spec(44.4, 230, 864, 24),
-    "l4": Spec(22.0, 65, 300, 24),
-    "a10": Spec(22.0, 75, 600, 24),
-    "a40": Spec(44.3, 115, 696, 24),
-    "rtxa6000": Spec(47.4, 120, 768, 24),
-    "rtxa5000": Spec(23.6, 90, 768, 24),
-    "rtxa4000": Spec(15.6, 62, 448, 24),
-    "v100": Spec(15.7, 90, 900, 12, ampere_or_later=False),
-    "v100-32gb": Spec(31.7, 90, 900, 12, ampere_or_later=False),
-    "t4": Spec(14.6, 27, 320, 12, ampere_or_later=False),
-    "rtx2060": Spec(5.7, 23, 336, 12, ampere_or_later=False),
-    "rtx2080ti": Spec(10.6, 48, 616, 12, ampere_or_later=False),
-    "rtx3060": Spec(11.6, 24, 360, 24),
-    "rtx3070": Spec(7.7, 38, 448, 24),
-    "rtx3080": Spec(9.7, 56, 760, 24),
-    "rtx3080ti": Spec(11.6, 64, 912, 24),
-    "rtx3090": Spec(23.6, 67, 936, 24),
-    "rtx3090ti": Spec(23.6, 75, 1008, 24),
-    "rtx4060ti": Spec(15.6, 42, 288, 12),
-    "rtx4070": Spec(11.6, 55, 504, 24),
-    "rtx4080": Spec(15.6, 93, 717, 24),
-    "rtx4090": Spec(23.5, 157, 1008, 24),
-    "rtx5080": Spec(15.5, 107, 960, 50),
-    "rtx5090": Spec(31.4, 200, 1792, 50),
+    "h200": Spec(9.0, 139.8, 715, 4800, 50, 350, context_gib=1.2),
+    "h100": Spec(9.0, 79.1, 715, 3350, 50, 350, context_gib=1.2),
+    "a100": Spec(8.0, 79.1, 255, 2039, 24, 230, context_gib=1.0),
+    "a100-40gb": Spec(8.0, 39.4, 250, 1555, 24, 230, context_gib=1.0),
+    "l40s": Spec(8.9, 44.4, 230, 864, 24),
+    "l4": Spec(8.9, 22.0, 65, 300, 24),
+    "a10": Spec(8.6, 22.0, 75, 600, 24),
+    "a40": Spec(8.6, 44.3, 115, 696, 24),
+    "rtxa6000": Spec(8.6, 47.4, 120, 768, 24),
+    "rtxa5000": Spec(8.6, 23.6, 90, 768, 24),
+    "rtxa4000": Spec(8.6, 15.6, 62, 448, 24),
+    "v100": Spec(7.0, 15.7, 90, 900, 12),
+    "v100-32gb": Spec(7.0, 31.7, 90, 900, 12),
+    "t4": Spec(7.5, 14.6, 27, 320, 12),
+    "rtx2060": Spec(7.5, 5.7, 23, 336, 12),
+    "rtx2080ti": Spec(7.5, 10.6, 48, 616, 12),
+    "rtx3060": Spec(8.6, 11.6, 24, 360, 24, int8_gain=3),
+    "rtx3070": Spec(8.6, 7.7, 38, 448, 24, int8_gain=3),
+    "rtx3080": Spec(8.6, 9.7, 56, 760, 24, int8_gain=3),
+    "rtx3080ti": Spec(8.6, 11.6, 64, 912, 24, int8_gain=3),
+    "rtx3090": Spec(8.6, 23.6, 67, 936, 24, int8_gain=3),
+    "rtx3090ti": Spec(8.6, 23.6, 75, 1008, 24, int8_gain=3),
+    "rtx4060ti": Spec(8.9, 15.6, 42, 288, 12, int8_gain=3),
+    "rtx4070": Spec(8.9, 11.6, 55, 504, 24, int8_gain=3),
+    "rtx4080": Spec(8.9, 15.6, 93, 717, 24, int8_gain=3),
+    "rtx4090": Spec(8.9, 23.5, 157, 1008, 24, int8_gain=3),
+    "rtx5080": Spec(12.0, 15.5, 107, 960, 50, int8_gain=3),
+    "rtx5090": Spec(12.0, 31.4, 200, 1792, 50, int8_gain=3),
 }
 
 _TOKENS = (64, 128, 256, 512, 1024, 1536, 2048, 3072, 4096, 8192, 16384)
@@ -101,7 +106,7 @@ def estimate(names: list[str], workload: Workload) -> Profile:
     model, cards = workload.model, {}
     for name in dict.fromkeys(names):
         spec = find(name)
-        fast = spec.ampere_or_later and model.value_bytes == 2
+        fast = spec.capability >= LEAST_CAPABILITY["bfloat16"] and model.value_bytes == 2
         timings = _timings(spec, fast, model, workload.example_tokens)
         cards[name] = Card(name, int(spec.usable_gib * GIB), context_bytes(name), fast, timings)
     rate = min(CARDS[n].nvlink_gb_per_second or CARDS[n].host_gb_per_second / 2 for n in cards)
@@ -117,18 +122,27 @@ def _timings(spec: Spec, fast: bool, model: ModelShape, example_tokens: int) -> 
     outputs = 2 * model.hidden + model.query_width + 2 * model.key_width + 2 * model.mlp
     expansion = 0 if model.quantization == "none" else unfused * 1.5 * model.layer_weights * value
 
+    gain = {"exact": 1, "fp8": EIGHT_BIT_GAIN, "int8": spec.int8_gain}[model.matmul]
+
     def matmul(weights: int, tokens: int) -> float:
         return max(2 * weights * tokens / flops, weights * value)
 
+    def frozen_matmuls(exact_weights: int, width: int, tokens: int) -> float:
+        """`width` counts the values of a token that go in, which 8 bits round in a pass."""
+        rounded = model.layer_weights - exact_weights
+        rounding = 1.5 * width * tokens * value * (rounded > 0)
+        return matmul(exact_weights, tokens) + matmul(rounded, tokens) / gain + rounding + expansion
+
     def layer(tokens: int) -> tuple[float, float, float]:
-        frozen = matmul(model.layer_weights, tokens) + expansion
         attention = 2 * model.query_width * tokens * min(tokens, example_tokens) / attention_flops
         elementwise = unfused * (inputs + outputs) * tokens * value
         adapters = max(6 * model.adapter_weights * tokens / flops, 2 * elementwise / unfused)
-        if model.dropout or model.quantization == "none" or not fast:  # not folded
-            frozen += 2 * outputs * tokens * value
-        forward = frozen + attention + 1.2 * elementwise
-        backward = frozen + 2.5 * attention + 2.8 * elementwise + adapters
+        folded = fast and not model.dropout and model.quantization != "none"
+        added = 0 if folded or gain > 1 else 2 * outputs * tokens * value
+        forward = frozen_matmuls(model.exact_weights, inputs, tokens) + added + attention
+        forward += 1.2 * elementwise + adapters / 5
+        backward = frozen_matmuls(model.layer_weights * (gain == 1), outputs, tokens) + added
+        backward += 2.5 * attention + 2.8 * elementwise + adapters * 4 / 5
         again = forward - model.last_matmul_share * forward * fast
         launch = _LAUNCH_SECONDS
         return max(forward, launch[0]), max(backward, launch[1]), max(backward + again, launch[2])

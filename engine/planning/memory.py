@@ -40,12 +40,13 @@ class Footprint:
         logits = min(tokens, HEAD_CHUNK_TOKENS) * model.vocabulary
 
         self.hidden = hidden
-        """A row's hidden state: all that a recomputed layer keeps."""
+        self.least = hidden + model.adapter_ranks * tokens * value
+        """What a recomputed layer keeps: its input, and the adapters' narrow products."""
         self.layer = model.layer_bytes + model.adapter_weights * 4 * (2 + model.optimizer_states)
         """A layer's weights, adapters, gradients and optimizer state."""
         self.loading = 2 * stacked
         if fast:  # the input, and the outputs of matmuls and attention
-            self.kept = 2 * hidden + 2 * query + 2 * key + 2 * mlp + query // 32
+            self.kept = self.least + hidden + 2 * query + 2 * key + 2 * mlp + query // 32
             self.workspace = max(3 * mlp, expanded + mlp + hidden) + hidden + dropped
             logits *= value
         else:
@@ -66,7 +67,8 @@ class Footprint:
         held, workspace = [], 0
         for layers, recomputed, _, has_head in chunks:
             ends = self.head_kept if has_head else 0
-            held.append((layers - recomputed) * self.kept + (recomputed + 1) * self.hidden + ends)
+            inside = (layers - recomputed) * self.kept + recomputed * self.least
+            held.append(inside + self.hidden + ends)
             if has_head:
                 workspace = max(workspace, self.head_workspace)
             if layers:

@@ -70,6 +70,13 @@ def make_plan(workload: Workload, profile: Profile, request: Request) -> Plan:
     )
 
 
+def replay(plan: Plan, workload: Workload, profile: Profile, recompute: str) -> float:
+    """The step's seconds under the same layout, with other timings."""
+    rows = Rows(workload, profile, plan.micro_batch_tokens, plan.num_replicas)
+    problem = Problem(workload, profile, plan.schedule, rows, recompute)
+    return problem.step_seconds([chunk.num_layers for chunk in plan.chunks])
+
+
 Candidate = tuple[Problem, tuple[int, ...]]
 
 

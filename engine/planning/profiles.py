@@ -131,6 +131,6 @@ def read_profile(file: str | Path) -> Profile:
 
 
 _TIMED = (
-    "hidden", "mlp", "query_width", "key_width", "vocabulary", "quantization", "dtype",
+    "hidden", "mlp", "query_width", "key_width", "vocabulary", "quantization", "dtype", "matmul",
     "adapter_weights", "dropout",
 )  # fmt: skip

@@ -17,12 +17,15 @@ class ModelShape:
     tied: bool
     quantization: str
     dtype: str
+    matmul: str
     layer_weights: int
     """The values in a layer's frozen matrices."""
     layer_bytes: int
     """What they take as stored."""
     adapter_weights: int
     """The trainable values in a layer; where layers differ, the most."""
+    adapter_ranks: int
+    """The sum of their ranks."""
     dropout: bool
     optimizer_states: int
     """The float32 values that the optimizer keeps for each trainable one."""
@@ -37,9 +40,16 @@ class ModelShape:
         return self.vocabulary * self.hidden * self.value_bytes
 
     @property
+    def exact_weights(self) -> int:
+        """The values of a layer that the forward pass does not round to 8 bits."""
+        sensitive = self.hidden * (self.query_width + 2 * self.key_width + self.mlp)
+        return {"exact": self.layer_weights, "fp8": sensitive, "int8": 0}[self.matmul]
+
+    @property
     def last_matmul_share(self) -> float:
-        """The share of a layer's matmuls that compiled recomputation skips."""
-        return self.mlp * self.hidden / self.layer_weights
+        """The share of a layer's forward pass that compiled recomputation skips."""
+        last = self.mlp * self.hidden * (1 if self.matmul == "int8" else 2)
+        return last / (self.layer_weights + self.exact_weights)
 
     @property
     def attention_span(self) -> float:

@@ -1,6 +1,6 @@
 """The plan, for people and for scripts."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from rich.console import Console
@@ -20,13 +20,10 @@ class PlanReport:
     profile: Profile
     facts: dict[str, Any]
     """The job's counts: examples, steps and so on."""
-    naive: Plan | None
-    """The best naive split of the same cards, if there are several and one fits."""
     advice: str | None
-
-    @property
-    def speedup(self) -> float | None:
-        return self.naive.step_seconds / self.plan.step_seconds if self.naive else None
+    speedup: float | None = None
+    """Over the best naive split of the same cards, if there are several and one fits."""
+    matmul_gains: dict[str, float] = field(default_factory=dict)
 
     def to_json(self) -> dict[str, Any]:
         plan = self.plan
@@ -45,6 +42,7 @@ class PlanReport:
             "step_seconds": plan.step_seconds,
             "tokens_per_second": plan.tokens_per_second,
             "speedup_over_naive": self.speedup,
+            "speedup_by_matmul": self.matmul_gains,
             "devices": [self._device(rank) for rank in range(len(self.profile.cards))],
         }
 
@@ -56,22 +54,23 @@ class PlanReport:
             f"{facts['num_weights']:,} weights train "
             f"({facts['num_trainable'] / facts['num_weights']:.2%})"
         )
+        per_step = f"{_count(facts['batch_size'], 'example')} per step"
         if "num_examples" in facts:
             console.print(
-                f"{facts['num_examples']:,} examples, and {facts['num_validation_examples']:,} for "
-                f"validation; {facts['num_cut_rows']:,} rows cut at max_length, "
+                f"{_count(facts['num_examples'], 'example')}, and "
+                f"{facts['num_validation_examples']:,} for validation; "
+                f"{_count(facts['num_cut_rows'], 'row')} cut at max_length, "
                 f"{facts['num_dropped_rows']:,} dropped with nothing supervised\n"
-                f"{facts['batch_size']} examples per step, {facts['num_steps']:,} steps, "
-                f"{facts['num_epochs']:.3g} epochs"
+                f"{per_step}, {_count(facts['num_steps'], 'step')}, "
+                f"{_count(round(facts['num_epochs'], 2), 'epoch')}"
             )
         else:
-            console.print(
-                f"{facts['batch_size']} examples per step, each taken to be max_length long"
-            )
+            console.print(f"{per_step}, each taken to be max_length long")
         console.print(
-            f"{plan.schedule.num_stages} stages x {plan.num_replicas} replicas, schedule "
-            f"{plan.schedule.name}; about {plan.num_micro_batches} micro-batches a step, of up to "
-            f"{plan.micro_batch_tokens:,} tokens\n"
+            f"{_count(plan.schedule.num_stages, 'stage')} x "
+            f"{_count(plan.num_replicas, 'replica')}, schedule {plan.schedule.name}; "
+            f"about {_count(plan.num_micro_batches, 'micro-batch', 'es')} a step, "
+            f"of up to {plan.micro_batch_tokens:,} tokens\n"
         )
         console.print(self._layout_table())
         if plan.fits:
@@ -81,10 +80,12 @@ class PlanReport:
                 f"\nProjected from {basis}: {plan.tokens_per_second:,.0f} tokens/s{over}; "
                 f"{plan.step_seconds:.3g} s a step"
             )
+            for matmul, gain in self.matmul_gains.items():
+                if gain >= 1.05:
+                    console.print(f"--matmul {matmul} would be about {gain:.1f}x as fast")
             if plan.schedule.num_stages > 1:
-                for stage, line in enumerate(
-                    timeline.draw(plan.timeline, max(20, console.width - 10))
-                ):
+                lines = timeline.draw(plan.timeline, max(20, console.width - 10))
+                for stage, line in enumerate(lines):
                     console.print(f"stage {stage:<3} {line}")
                 console.print(timeline.LEGEND, style="dim")
         if self.advice:
@@ -146,6 +147,10 @@ class PlanReport:
                 f"{device['busy_seconds'] / self.plan.step_seconds:.0%}",
             )
         return table
+
+
+def _count(number: float, noun: str, ending: str = "s") -> str:
+    return f"{number:,.12g} {noun}{ending * (number != 1)}"
 
 
 def _table(*headers: str) -> Table:

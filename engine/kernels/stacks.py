@@ -1,0 +1,51 @@
+"""Frozen weights that read one input, stacked by rows into one matrix W."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .formats import BLOCK, FORMATS
+from .support import has_kernels
+
+
+class Stack(NamedTuple):
+    """The make-up of W: its format and input width, and each member's width and adapter rank."""
+
+    format_name: str
+    columns: int
+    widths: Sequence[int]
+    ranks: Sequence[int]
+
+    def members(self, parts: Sequence[Tensor]) -> Iterator[tuple[Sequence[Tensor], slice, slice]]:
+        """Each stored matrix's parts, its rows of W, and its adapter's share of the ranks."""
+        if self.format_name == "none":  # stacked once, when loaded
+            yield parts, slice(None), slice(None)
+            return
+        count, row, rank = FORMATS[self.format_name].num_parts, 0, 0
+        for member, (width, own_rank) in enumerate(zip(self.widths, self.ranks, strict=True)):
+            own = parts[member * count : (member + 1) * count]
+            yield own, slice(row, row + width), slice(rank, rank + own_rank)
+            row, rank = row + width, rank + own_rank
+
+    def expands_in_triton(self, device: torch.device) -> bool:
+        return self.format_name != "none" and self.columns % BLOCK == 0 and has_kernels(device)
+
+    def expand(
+        self, parts: Sequence[Tensor], dtype: torch.dtype, lora: tuple[Tensor, Tensor] | None = None
+    ) -> Tensor:
+        """W in `dtype`. Where it expands in Triton, `lora` = (A, B) makes that W + B A."""
+        if self.format_name == "none":
+            return parts[0]
+        weight = parts[0].new_empty(sum(self.widths), self.columns, dtype=dtype)
+        for own, rows, ranks in self.members(parts):
+            if self.expands_in_triton(weight.device):
+                from . import triton_expand
+
+                adapted = lora and ranks.stop > ranks.start
+                update = (lora[0][ranks], lora[1][rows, ranks]) if lora and adapted else None
+                triton_expand.expand(own, weight[rows], update)
+            else:
+                FORMATS[self.format_name].expand(own, weight[rows])
+        return weight

@@ -1,0 +1,64 @@
+"""The Triton kernels compile for consumer cards, and fit their shared memory. No GPU is needed."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from engine.kernels import eight_bit
+from engine.kernels.formats import FORMATS
+
+triton = pytest.importorskip("triton")
+
+SHARED_BYTES = 99 * 1024
+"""What a block may use on sm_86, sm_89 and sm_120."""
+
+
+@pytest.fixture(params=[86, 89, 120])
+def target(request, monkeypatch):
+    """Turns each launch into a compilation for that card, and lists the kernels."""
+    from triton.backends.compiler import GPUTarget
+
+    from engine.kernels import triton_eight_bit
+
+    compiled, run = [], triton.JITFunction.run
+    driver = SimpleNamespace(
+        get_current_device=lambda: f"sm_{request.param}",
+        get_current_stream=lambda device: 0,
+        get_current_target=lambda: GPUTarget("cuda", request.param, 32),
+    )
+    monkeypatch.setattr(triton.runtime.driver, "_active", driver)
+    monkeypatch.setattr(triton_eight_bit, "_has_tma", lambda device: False)
+    monkeypatch.setattr(
+        triton.JITFunction,
+        "run",
+        lambda *args, **settings: compiled.append(run(*args, **settings | {"warmup": True})),
+    )
+    return SimpleNamespace(has_fp8=request.param >= 89, compiled=compiled)
+
+
+def test_kernels_fit_at_the_sizes_of_a_70b_model(target):
+    from engine.kernels import triton_eight_bit, triton_expand, triton_loss
+
+    def empty(*shape, dtype=torch.bfloat16):
+        return torch.empty(shape, dtype=dtype)
+
+    width, rank, scales = 57344, 128, empty(256, dtype=torch.float32)
+    parts = FORMATS["nf4"].quantize(torch.ones(64, 64))
+    triton_expand.expand(parts, empty(256, width), (empty(rank, width), empty(256, rank)))
+    triton_loss.cross_entropy_(empty(16, 128256), empty(16, dtype=torch.int64), 1.0)
+    for dtype in list(eight_bit.DTYPES.values())[: 1 + target.has_fp8]:
+        rotation = empty(64, 64) if dtype == torch.int8 else None
+        weight = empty(256, width, dtype=dtype)
+        for transpose in (False, True):
+            triton_expand.expand_to_8_bits(parts, weight, scales, rotation, transpose)
+        x, _ = triton_eight_bit.quantize(empty(256, width), dtype, rotation)
+        update = empty(256, 3 * rank), empty(256, 3 * rank).T
+        triton_eight_bit.matmul(x, scales, weight, scales, update, empty(256, 256))
+
+    assert len(target.compiled) == 2 + 4 * (1 + target.has_fp8)
+    for kernel in target.compiled:
+        assert kernel.metadata.shared <= SHARED_BYTES, kernel.name
+        if kernel.name == "matmul_kernel":  # on the 8-bit tensor cores, and fed ahead of use
+            assert "m16n8k32" in kernel.asm["ptx"]
+            assert "cp.async" in kernel.asm["ptx"]
