@@ -46,7 +46,7 @@ def main() -> None:
             "batch_size": BATCH_SIZE,
             "max_steps": 3,
         }
-        runs = {
+        runs: dict[tuple[str, int], dict[str, Any]] = {
             (label, turn): common | layout | {"output_dir": Path(scratch, f"{label} {turn}")}
             for turn in range(args.rounds)
             for label, layout in LAYOUTS.items()

@@ -7,6 +7,7 @@ measured passes through the simulator with the catalogue's link.
 import os
 import random
 import tempfile
+from collections import deque
 from collections.abc import Hashable
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,7 @@ from engine.commands.job import Job
 from engine.config import Options
 from engine.data.micro_batches import MicroBatcher
 from engine.planning import catalogue
+from engine.planning.memory import SENDS_PER_LINK
 from engine.planning.planner import Plan, replay
 from engine.planning.profiles import Profile
 from engine.planning.schedules import Action, Pass, program
@@ -45,19 +47,22 @@ CASES: dict[str, tuple[str, int, int, dict[str, Any]]] = {
     ),
     "8b, head alone": ("8b", 2, 2048, {"partition": "32,0", "micro_batch_tokens": 2048}),
     "8b, mixed lengths": ("8b", 2, 0, {"schedule": "interleaved", "batch_size": 64}),
+    "8b, short rows": ("8b", 2, 0, {"batch_size": 16, "micro_batch_tokens": 1024}),
     "70b, 4 x 24 GiB, auto": ("70b", 4, 2048, {"max_memory": "24GiB", "batch_size": 8}),
     "1b, r=64, dropout": ("1b", 2, 0, {"lora_r": 64, "lora_dropout": 0.05, "batch_size": 128}),
 }  # fmt: skip
 
 
 class NoNeighbours:
-    """Stands in for `Transfers`: noise arrives, and sends go nowhere."""
+    """Stands in for `Transfers`: noise arrives, and what is sent is held for as long."""
 
     def __init__(self, hidden: int, device: torch.device) -> None:
         self._hidden, self._device = hidden, device
         self._received: dict[Hashable, Tensor] = {}
+        self._sent: dict[int, deque[Tensor]] = {}
 
-    def send(self, tensor: Tensor, stage: int) -> None: ...
+    def send(self, tensor: Tensor, stage: int) -> None:
+        self._sent.setdefault(stage, deque(maxlen=SENDS_PER_LINK)).append(tensor.detach())
 
     def receive(self, key: Hashable, tokens: int, stage: int) -> None:
         shape = (1, tokens, self._hidden)
@@ -66,7 +71,8 @@ class NoNeighbours:
     def take(self, key: Hashable) -> Tensor:
         return self._received.pop(key)
 
-    def finish(self) -> None: ...
+    def finish(self) -> None:
+        self._sent.clear()
 
 
 def make_job(
@@ -92,7 +98,7 @@ def run_stage(job: Job, plan: Plan, stage: int, batches: Any, device: torch.devi
     layers = torch.nn.ModuleList(layer for chunk in chunks.values() for layer in chunk)
     optimizer = make_optimizer([p for p in layers.parameters() if p.requires_grad], job.options)
     transfers: Any = NoNeighbours(job.shape.hidden, device)
-    executor = Executor(plan.schedule, stage, chunks, transfers, device, 0)
+    executor = Executor(plan, stage, chunks, transfers, device, 0)
     for _ in range(2):
         executor.run(batches, 1.0)
         start = meter.mark()
@@ -118,7 +124,13 @@ def compare(job: Job, num_stages: int, world: World) -> dict[str, Any]:
     )
 
     batcher = MicroBatcher(
-        plan.micro_batch_tokens, profile.row_multiple, job.shape.attention_span, 1, 0, 0
+        plan.micro_batch_tokens,
+        profile.row_multiple,
+        plan.cuda_graphs,
+        job.shape.attention_span,
+        1,
+        0,
+        0,
     )
     batches = batcher.rows(steps.examples, steps.indices(1), 1)
     passes, updates, peaks = zip(
@@ -157,7 +169,8 @@ def summary(found: dict[str, Any]) -> str:
 
     return (
         f"{plan['schedule']} {plan['partition']}, {plan['num_micro_batches']} x "
-        f"{plan['micro_batch_tokens']}, {found['projected_tokens_per_second']:,.0f} tokens/s\n"
+        f"{plan['micro_batch_tokens']}{' from graphs' * plan['cuda_graphs']}, "
+        f"{found['projected_tokens_per_second']:,.0f} tokens/s\n"
         f"  step {plan['step_seconds'] / step:.3f} "
         f"(catalogue {found['catalogue_step_seconds'] / step:.3f}); "
         f"busy {ratios('busy_seconds', found['busy_seconds'])}\n"

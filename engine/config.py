@@ -11,6 +11,8 @@ Schedule = Literal["auto", "naive", "gpipe", "1f1b", "interleaved", "v"]
 LearningRateCurve = Literal["cosine", "linear", "constant", "constant_with_warmup"]
 
 DEFAULT_BATCH_SIZE = 32
+HEAD_CHUNK_TOKENS = 1024
+"""The tokens whose logits the head holds at once, and which the planner makes room for."""
 
 
 def _option(group: str, default: Any, text: str, least: float | None = None) -> Any:
@@ -107,6 +109,9 @@ class Options:
     recompute: Literal["auto", "none", "full"] = _option(
         "Layout", "auto", "Which layers drop their activations and compute them again for the "
         "backward pass. auto picks as few as fit.")
+    cuda_graphs: Literal["auto", "none", "full"] = _option(
+        "Layout", "auto", "Replay the layers from CUDA graphs, which speeds up short rows and "
+        "takes more memory. auto does so where that pays.")
     profile: str | None = _option(
         "Layout", None, "A profile.json of an earlier run, whose timings the planner then uses.")
 

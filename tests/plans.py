@@ -33,5 +33,5 @@ def job(model, gpus, batch_size=16, length=2048, gib=None):
 
 
 def problem(workload, profile, schedule, recompute="auto"):
-    rows = Rows(workload, profile, max(workload.lengths), 1)
+    rows = Rows(workload, profile, max(workload.lengths), 1, False)
     return Problem(workload, profile, schedule, rows, recompute)

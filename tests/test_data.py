@@ -389,7 +389,7 @@ def test_the_length_of_a_run(examples, options, total):
 
 def test_a_micro_batch_spelled_out():
     rows = [{"input_ids": [11, 12, 13], "labels": [-100, -100, 13]}, {"input_ids": [21, 22]}]
-    [row] = MicroBatcher(64, 8, 1e9, 1, 0, 42).rows(prepared(rows).train, np.arange(2), 1)
+    [row] = MicroBatcher(64, 8, False, 1e9, 1, 0, 42).rows(prepared(rows).train, np.arange(2), 1)
     assert row.input_ids.tolist() == [[11, 12, 13, 21, 22, 0, 0, 0]]
     assert row.positions.tolist() == [0, 1, 2, 0, 1, 0, 0, 0]
     assert row.bounds.tolist() == [0, 3, 5, 8]
@@ -404,7 +404,7 @@ def test_replicas_share_a_step_and_targets_stay_in_their_example(
 ):
     seen = []
     for replica in range(num_replicas):
-        batcher = MicroBatcher(row_tokens, multiple, 4096, num_replicas, replica, 42)
+        batcher = MicroBatcher(row_tokens, multiple, False, 4096, num_replicas, replica, 42)
         for row in batcher.rows(examples, np.array(indices), 1):
             ids, expected = row.input_ids[0], {}
             assert len(ids) % multiple == 0

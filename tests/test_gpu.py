@@ -23,11 +23,14 @@ HALF_PRECISION = {
     "16-bit": {"quantization": "none", "recompute": "none"},
     "dropout": {"recompute": "full", "lora_dropout": 0.2},
     "float16": {"dtype": "float16", "recompute": "none"},
+    "graphs": {"cuda_graphs": "full", "recompute": "none", "schedule": "v"},
+    "graphs-dropout": {"cuda_graphs": "full", "recompute": "full", "lora_dropout": 0.2},
 }
 EIGHT_BITS = {
-    "matmul-int8": {"matmul": "int8", "recompute": "full"},
+    "matmul-int8": {"matmul": "int8", "recompute": "full", "cuda_graphs": "full"},
     "matmul-fp8": {"matmul": "fp8", "recompute": "none"},
 }
+STEPS = {"recompute": "none", "learning_rate": 0.01, "batch_size": 5, "max_steps": 6}
 OTHERS = {
     "float32": {
         "dtype": "float32",
@@ -35,7 +38,10 @@ OTHERS = {
         "max_grad_norm": 0.1,
         "max_steps": 2,
     },
-    "validation": {"recompute": "none", "val_set_size": 5, "learning_rate": 0.01},
+    "validation": STEPS | {"val_set_size": 5, "cuda_graphs": "full"},
+    "steps": STEPS,
+    "steps-graphs": STEPS | {"cuda_graphs": "full", "schedule": "gpipe"},
+    "steps-graphs-replicas": STEPS | {"cuda_graphs": "full", "num_stages": 1},
 }
 
 
@@ -51,6 +57,7 @@ def runs(options, tmp_path_factory):
         "num_stages": 2,
         "batch_size": 14,
         "micro_batch_tokens": 128,
+        "cuda_graphs": "none",
         "max_steps": 1,
         "max_grad_norm": 0,
     }
@@ -71,7 +78,7 @@ def runs(options, tmp_path_factory):
 @pytest.mark.parametrize("case", HALF_PRECISION)
 def test_gradients_are_as_close_to_float32_as_stock_half_precision_is(runs, case):
     options = runs[case]
-    masks = {"before_example": oracle.use_same_masks} if case == "dropout" else {}
+    masks = {"before_example": oracle.use_same_masks} if "dropout" in case else {}
     lines, exact = oracle.train_like(options, device="cuda", dtype="float32", **masks)
     _, stock = oracle.train_like(options, device="cuda", **masks)
     ours = oracle.update_errors(options, oracle.saved(options["output_dir"]), exact)
@@ -87,6 +94,12 @@ def test_eight_bit_gradients_point_the_way_of_the_exact_ones(runs, case):
     if case not in runs:
         pytest.skip("the card has no FP8")
     assert 0.98 < oracle.update_cosine(runs[case], device="cuda", dtype="float32") < 0.9999
+
+
+@pytest.mark.parametrize("case", ["steps", "steps-graphs", "steps-graphs-replicas"])
+def test_later_steps_track_the_oracle(runs, case):
+    """Graphs are replayed here on other rows and adapters than they were captured with."""
+    oracle.assert_matches(runs[case], tolerance=5e-2, device="cuda", dtype="float32")
 
 
 def test_float32_matches_the_oracle(runs):

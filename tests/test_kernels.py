@@ -6,11 +6,12 @@ import pytest
 import torch
 from torch.nn import functional
 
+from engine.config import HEAD_CHUNK_TOKENS
 from engine.kernels import eight_bit
 from engine.kernels.attention import fused_attention, plain_attention
 from engine.kernels.dropout import dropout
 from engine.kernels.formats import FORMATS, bnb
-from engine.kernels.head import CHUNK_TOKENS, head_loss
+from engine.kernels.head import head_loss
 from engine.kernels.matmul import Precision, lora_matmul
 from engine.kernels.stacks import Stack
 
@@ -116,7 +117,7 @@ def test_rotation_keeps_an_outlier_from_swamping_its_row():
     [
         ("nf4", (256, 64, 128), 576, 37, torch.bfloat16, True),
         ("int8", (192,), 256, 2200, torch.float16, False),
-        ("none", (16384, 4096), 128, 300, torch.bfloat16, True),
+        ("none", (16384, 4096), 128, 2100, torch.bfloat16, True),
     ],
 )
 def test_eight_bit_kernels_equal_their_twin(
@@ -182,7 +183,7 @@ def test_attention_equals_a_dense_mask(device, lengths):
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize(("tokens", "vocabulary"), [(1, 33), (CHUNK_TOKENS + 3, 9001)])
+@pytest.mark.parametrize(("tokens", "vocabulary"), [(1, 33), (HEAD_CHUNK_TOKENS + 3, 9001)])
 def test_head_loss_equals_cross_entropy(device, dtype, tokens, vocabulary):
     hidden = torch.randn(tokens, 32, device=device, dtype=dtype, requires_grad=True)
     weight = torch.randn(vocabulary, 32, device=device, dtype=dtype) * 0.3

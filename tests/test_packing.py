@@ -3,7 +3,7 @@ from math import ceil
 from hypothesis import given
 from hypothesis import strategies as st
 
-from engine.planning.packing import pack
+from engine.planning.packing import pack, padded
 from engine.planning.workload import Workload
 
 from .plans import llama
@@ -28,6 +28,14 @@ def test_rows_differ_by_no_more_than_one_example(lengths, target, num_replicas):
     rows = [row for share in pack(lengths, target, num_replicas, 15_000) for row in share]
     totals = [sum(costs[index] for index in row) for row in rows]
     assert max(totals) - min(totals) <= max(costs) + 1e-6
+
+
+@given(st.integers(1, 20_000))
+def test_buckets_waste_little_and_never_overtake_a_longer_row(tokens):
+    bucket = padded(tokens, 16, True)
+    assert tokens <= bucket <= max(tokens + 31, tokens * 9 / 8)
+    assert bucket <= padded(tokens + 1, 16, True)
+    assert bucket == padded(bucket, 16, True)
 
 
 @given(steps, targets)

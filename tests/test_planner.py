@@ -90,6 +90,21 @@ def test_layers_are_recomputed_only_where_memory_forces_it():
     assert last < first < 16  # the first stage holds two micro-batches
 
 
+def test_cuda_graphs_are_used_where_the_host_would_lag_and_they_fit():
+    def plan(card, tokens, gib=None):
+        request = Request(micro_batch_tokens=tokens, recompute="full")
+        return make_plan(*job(llama(), card, length=512, gib=gib and [gib]), request)
+
+    roomy = plan("h100", 512)
+    assert roomy.cuda_graphs
+    assert not plan("h100", 8192).cuda_graphs
+    assert not plan("rtx3060", 512).cuda_graphs
+    tight = plan("h100", 512, roomy.loads[0].peak_bytes / GIB - 0.1)
+    assert tight.fits
+    assert not tight.cuda_graphs
+    assert tight.step_seconds > 2 * roomy.step_seconds
+
+
 def test_a_model_that_fits_one_card_is_replicated_and_a_big_one_is_cut():
     assert make_plan(*job(llama(), "2xa100"), Request()).num_replicas == 2
     plan = make_plan(*job(LLAMA_70B, "8xrtx3090", 32), Request())

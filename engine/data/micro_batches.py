@@ -25,6 +25,7 @@ class MicroBatch(NamedTuple):
 class MicroBatcher:
     row_tokens: int
     row_multiple: int
+    bucketed: bool
     attention_span: float
     num_replicas: int
     replica: int
@@ -41,7 +42,7 @@ class MicroBatcher:
         keys = [dropout_keys(self.seed, step, i, examples.lengths[i]) for i in indices]
         tokens = sum(map(len, keys))
         # The filler is an example of its own, so nothing sees it, and is not supervised.
-        if filler := padded(tokens, self.row_multiple) - tokens:
+        if filler := padded(tokens, self.row_multiple, self.bucketed) - tokens:
             pieces.append(np.repeat([[0], [IGNORED]], filler, axis=1))
             keys.append(np.zeros(filler, np.int32))
         lengths = list(map(len, keys))

@@ -40,6 +40,21 @@ def fused_attention(
     return out
 
 
+def stand_in_bounds(host_bounds: Tensor) -> tuple[int, ...]:
+    """Host bounds under which the launch suits this row and many like it.
+
+    The kernel for unequal examples reads their bounds on the GPU, where empty ones may be added.
+    It needs only their count, and a length that none of them exceeds.
+    """
+    lengths = _lengths(host_bounds)
+    if min(lengths) == max(lengths):
+        return tuple(host_bounds.tolist())
+    count = 16
+    while count < len(lengths):
+        count *= 2
+    return (0,) + (sum(lengths),) * count
+
+
 def _lengths(host_bounds: Tensor) -> list[int]:
     return [stop - start for start, stop in pairwise(host_bounds.tolist())]
 

@@ -9,9 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..config import HEAD_CHUNK_TOKENS
 from .support import has_kernels
-
-CHUNK_TOKENS = 1024
 
 GRADIENT_SCALE = 1024.0
 """Keeps small probabilities out of float16's subnormals. A power of two, so it rounds nothing."""
@@ -42,10 +41,10 @@ class _HeadLoss(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
         grad = torch.empty_like(hidden) if ctx.needs_input_grad[0] else None
-        buffer = hidden.new_empty(min(CHUNK_TOKENS, len(hidden)), len(weight))
+        buffer = hidden.new_empty(min(HEAD_CHUNK_TOKENS, len(hidden)), len(weight))
         losses = []
-        for start in range(0, len(hidden), CHUNK_TOKENS):
-            chunk = slice(start, start + CHUNK_TOKENS)
+        for start in range(0, len(hidden), HEAD_CHUNK_TOKENS):
+            chunk = slice(start, start + HEAD_CHUNK_TOKENS)
             logits = torch.mm(hidden[chunk], weight.T, out=buffer[: len(hidden) - start])
             losses.append(_cross_entropy_(logits, targets[chunk]))
             if grad is not None:

@@ -20,6 +20,10 @@ from torch import Tensor
 from . import eight_bit
 from .join import join
 from .stacks import Stack
+from .support import has_fast_path
+
+MOST_FUSED_RANK = 64
+"""Past this sum of ranks, plain matmuls take an adapter's gradients."""
 
 
 class Precision(NamedTuple):
@@ -70,6 +74,26 @@ torch.library.register_fake("stagetune::frozen_matmul", _frozen_matmul_shape)
 frozen_matmul = torch.ops.stagetune.frozen_matmul.default
 
 
+def _adapter_gradients(grad: Tensor, u: Tensor, b: Tensor) -> Tensor:
+    """B's gradient above u's, in float32."""
+    if u.shape[1] > MOST_FUSED_RANK or not has_fast_path(grad.device, grad.dtype):
+        return torch.cat([grad.T @ u, grad @ b]).float()
+    from .triton_adapter import add_gradients
+
+    add_gradients(grad, u, b, out := _adapter_gradients_shape(grad, u, b))
+    return out
+
+
+def _adapter_gradients_shape(grad: Tensor, u: Tensor, b: Tensor) -> Tensor:
+    return u.new_zeros(b.shape[0] + u.shape[0], u.shape[1], dtype=torch.float32)
+
+
+torch.library.define("stagetune::adapter_gradients", "(Tensor grad, Tensor u, Tensor b) -> Tensor")
+torch.library.impl("stagetune::adapter_gradients", ("cpu", "cuda"), _adapter_gradients)
+torch.library.register_fake("stagetune::adapter_gradients", _adapter_gradients_shape)
+adapter_gradients = torch.ops.stagetune.adapter_gradients.default
+
+
 class _LoraMatmul(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -94,7 +118,10 @@ class _LoraMatmul(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         grad = join(grads) if len(grads) > 1 else grads[0]
         a, b, u, scales, *parts = ctx.saved_tensors
-        grad_b, grad_u = (None, None) if b is None else (grad.T @ u, grad @ b)
+        grad_b = grad_u = None
+        if b is not None:
+            both = adapter_gradients(grad, u, b)
+            grad_b, grad_u = both[: b.shape[0]].to(b.dtype), both[b.shape[0] :].to(u.dtype)
         grad_x = frozen_matmul(grad, parts, a, b, grad_u, True, ctx.matmul, scales, *ctx.stack)
         return (grad_x, None, grad_b, grad_u, *[None for _ in range(5 + len(parts))])
 

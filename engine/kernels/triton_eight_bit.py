@@ -14,10 +14,9 @@ from .formats import BLOCK
 
 MOST_BLOCKS = 256
 """The blocks of a row that the rounding kernel holds at once."""
-TILE = (128, 128, 128)
-"""The matmul's tile: rows, columns and depth."""
-NUM_WARPS = 4
-NUM_STAGES = 3
+TILING = (128, 128, 128, 4, 3)
+"""The matmul's tile (rows, columns, depth), warps and stages. It fits every card."""
+HOPPER_TILING = (256, 128, 128, 8, 4)
 BAND = 16
 """Row tiles that run together, so that they find each other's operands in the L2 cache."""
 
@@ -51,14 +50,14 @@ def quantize_kernel(  # type: ignore[no-untyped-def]
     cells = tl.arange(0, BLOCKS)[:, None] * BLOCK + tl.arange(0, BLOCK)[None, :]
     first = turn(tl.load(x + cells, cells < WIDTH, 0), rotation)
     peak = tl.reduce(tl.abs(first), None, _larger)
-    for start in tl.static_range(BLOCKS * BLOCK, WIDTH, BLOCKS * BLOCK):
+    for start in range(BLOCKS * BLOCK, WIDTH, BLOCKS * BLOCK):
         tile = turn(tl.load(x + start + cells, cells < WIDTH - start, 0), rotation)
         peak = _larger(peak, tl.reduce(tl.abs(tile), None, _larger))
     scale = _larger(peak / LARGEST, LEAST_SCALE)
     tl.store(scales + row, scale)
 
     tl.store(out + cells, to_8_bits(first * (1 / scale), out.dtype.element_ty), cells < WIDTH)
-    for start in tl.static_range(BLOCKS * BLOCK, WIDTH, BLOCKS * BLOCK):
+    for start in range(BLOCKS * BLOCK, WIDTH, BLOCKS * BLOCK):
         inside = cells < WIDTH - start
         tile = turn(tl.load(x + start + cells, inside, 0), rotation)
         tl.store(out + start + cells, to_8_bits(tile * (1 / scale), out.dtype.element_ty), inside)
@@ -135,14 +134,15 @@ def matmul(
     """Write the scaled x @ weight.T into `out`, plus the product of `update`'s two matrices."""
     (rows, depth), columns = x.shape, len(weight)
     u, side = (update[0].contiguous(), update[1]) if update else (out, out)
-    height, width, step = TILE if depth % TILE[2] == 0 else (*TILE[:2], BLOCK)
     tma = _has_tma(x.device)
+    height, width, step, warps, stages = HOPPER_TILING if tma and rows >= 2048 else TILING
+    step = BLOCK if depth % step else step
     a = TensorDescriptor.from_tensor(x, [height, step]) if tma else x
     b = TensorDescriptor.from_tensor(weight, [width, step]) if tma else weight
     matmul_kernel[(triton.cdiv(rows, height) * triton.cdiv(columns, width),)](
         a, x_scales, b, weight_scales, u, side, out, rows,
         columns, depth, len(side) if update else 0, *side.stride(), x.dtype == torch.int8,
-        height, width, step, BAND, tma, num_warps=NUM_WARPS, num_stages=NUM_STAGES,
+        height, width, step, BAND, tma, num_warps=warps, num_stages=stages,
     )  # fmt: skip
 
 

@@ -14,7 +14,7 @@ from .workload import ModelShape, Workload
 
 GIB = 2**30
 MOST_CARDS = 1024
-EIGHT_BIT_GAIN = 1.7
+EIGHT_BIT_GAIN = 1.65
 """The rate of 8-bit matmuls over that of 16-bit ones."""
 LEAST_CAPABILITY = {"bfloat16": 8.0, "int8": 8.0, "fp8": 8.9}
 
@@ -31,14 +31,14 @@ class Spec:
     nvlink_gb_per_second: float = 0
     int8_gain: float = EIGHT_BIT_GAIN
     """GeForce cards run 16-bit matmuls that accumulate in 32 bits at half rate, but not INT8."""
-    context_gib: float = 0.7
+    context_gib: float = 0.5
 
 
 CARDS = {
-    "h200": Spec(9.0, 139.8, 715, 4800, 50, 350, context_gib=1.2),
-    "h100": Spec(9.0, 79.1, 715, 3350, 50, 350, context_gib=1.2),
-    "a100": Spec(8.0, 79.1, 255, 2039, 24, 230, context_gib=1.0),
-    "a100-40gb": Spec(8.0, 39.4, 250, 1555, 24, 230, context_gib=1.0),
+    "h200": Spec(9.0, 139.8, 700, 4800, 50, 350, context_gib=0.8),
+    "h100": Spec(9.0, 79.1, 700, 3350, 50, 350, context_gib=0.8),
+    "a100": Spec(8.0, 79.1, 255, 2039, 24, 230, context_gib=0.6),
+    "a100-40gb": Spec(8.0, 39.4, 250, 1555, 24, 230, context_gib=0.6),
     "l40s": Spec(8.9, 44.4, 230, 864, 24),
     "l4": Spec(8.9, 22.0, 65, 300, 24),
     "a10": Spec(8.6, 22.0, 75, 600, 24),
@@ -66,7 +66,9 @@ CARDS = {
 }
 
 _TOKENS = (64, 128, 256, 512, 1024, 1536, 2048, 3072, 4096, 8192, 16384)
-_LAUNCH_SECONDS = (1.2e-3, 1.8e-3, 2.6e-3)
+_SMALL_KERNEL_SECONDS = 1e-4
+"""What a pass through a layer takes however short its row is."""
+_LAUNCH_SECONDS = (2.0e-3, 2.3e-3, 3.2e-3)
 """The host's time to launch a layer's forward, backward and recomputed backward pass."""
 
 
@@ -97,8 +99,10 @@ def find(name: str) -> Spec:
     return CARDS[name]
 
 
-def context_bytes(name: str) -> int:
-    return int((CARDS[name].context_gib if name in CARDS else 1.2) * GIB)
+def context_bytes(name: str, linked: bool) -> int:
+    """The CUDA context, and NCCL's buffers, of which NVLink's many channels need more."""
+    spec = CARDS.get(name, CARDS["h100"])
+    return int((spec.context_gib + linked * (1 if spec.nvlink_gb_per_second else 0.2)) * GIB)
 
 
 def estimate(names: list[str], workload: Workload) -> Profile:
@@ -108,7 +112,8 @@ def estimate(names: list[str], workload: Workload) -> Profile:
         spec = find(name)
         fast = spec.capability >= LEAST_CAPABILITY["bfloat16"] and model.value_bytes == 2
         timings = _timings(spec, fast, model, workload.example_tokens)
-        cards[name] = Card(name, int(spec.usable_gib * GIB), context_bytes(name), fast, timings)
+        context = context_bytes(name, len(names) > 1)
+        cards[name] = Card(name, int(spec.usable_gib * GIB), context, fast, timings)
     rate = min(CARDS[n].nvlink_gb_per_second or CARDS[n].host_gb_per_second / 2 for n in cards)
     return Profile(model, tuple(cards[name] for name in names), Link(rate * 1e9, 5e-5), False)
 
@@ -137,19 +142,20 @@ def _timings(spec: Spec, fast: bool, model: ModelShape, example_tokens: int) -> 
         attention = 2 * model.query_width * tokens * min(tokens, example_tokens) / attention_flops
         elementwise = unfused * (inputs + outputs) * tokens * value
         adapters = max(6 * model.adapter_weights * tokens / flops, 2 * elementwise / unfused)
+        dropped = model.dropout * (inputs + 3 * model.hidden) * tokens * value
         folded = fast and not model.dropout and model.quantization != "none"
         added = 0 if folded or gain > 1 else 2 * outputs * tokens * value
         forward = frozen_matmuls(model.exact_weights, inputs, tokens) + added + attention
-        forward += 1.2 * elementwise + adapters / 5
+        forward += 1.1 * elementwise + adapters / 5 + 3 * dropped + _SMALL_KERNEL_SECONDS
         backward = frozen_matmuls(model.layer_weights * (gain == 1), outputs, tokens) + added
-        backward += 2.5 * attention + 2.8 * elementwise + adapters * 4 / 5
+        backward += 2.5 * attention + 2.2 * elementwise + adapters * 4 / 5
+        backward += 4 * dropped + _SMALL_KERNEL_SECONDS
         again = forward - model.last_matmul_share * forward * fast
-        launch = _LAUNCH_SECONDS
-        return max(forward, launch[0]), max(backward, launch[1]), max(backward + again, launch[2])
+        return forward, backward, backward + again
 
     def head(tokens: int) -> float:
         logits = unfused * 3 * model.vocabulary * tokens * value
-        return 2 * matmul(model.vocabulary * model.hidden, tokens) + logits + 5e-4
+        return 2 * matmul(model.vocabulary * model.hidden, tokens) + logits + 3e-4
 
     forward, backward, recomputed = zip(*map(layer, _TOKENS), strict=True)
     return Timings(
@@ -159,6 +165,7 @@ def _timings(spec: Spec, fast: bool, model: ModelShape, example_tokens: int) -> 
         recomputed,
         embedding=tuple(2 * model.hidden * tokens * value + 2e-4 for tokens in _TOKENS),
         head_forward=tuple(map(head, _TOKENS)),
-        head_backward=tuple(60 * model.hidden * tokens * value + 5e-4 for tokens in _TOKENS),
+        head_backward=tuple(75 * model.hidden * tokens * value + 5e-5 for tokens in _TOKENS),
         update=20 * model.adapter_weights * value + 1e-4,
+        launch=_LAUNCH_SECONDS,
     )

@@ -1,18 +1,22 @@
 """The bytes that a stage's tensors take at their peak."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
+from ..config import HEAD_CHUNK_TOKENS
 from .workload import ModelShape
 
-HEAD_CHUNK_TOKENS = 1024
-"""The tokens whose logits the head holds at once."""
 SENDS_PER_LINK = 2
 """The tensors that may be on their way over one link. A further send waits for the oldest."""
 LIBRARY_BYTES = 96 * 2**20
 """cuBLAS workspaces, the rotary table and other small tensors."""
-ALLOCATOR_SHARE = 0.03
+GRAPH_BYTES = 128 * 2**20
+"""CUDA graphs themselves, and cuBLAS workspaces for the stream that captures them."""
+ALLOCATOR_SHARE = 0.05
 """What the allocator holds beyond the tensors, as a share of them."""
+
+Moments = Collection[Sequence[int]]
+"""The rows in flight in each of a stage's chunks, whenever the stage is fullest."""
 
 
 class Chunk(NamedTuple):
@@ -62,19 +66,39 @@ class Footprint:
         tables = min(tables, 1) if self.model.tied else tables
         return tables * self.model.table_bytes + self.layer * sum(c.num_layers for c in chunks)
 
-    def peak(self, chunks: Sequence[Chunk], moments: Iterable[Sequence[int]], linked: bool) -> int:
-        """`moments` counts the rows in flight in each chunk, whenever the stage is fullest."""
-        held, workspace = [], 0
-        for layers, recomputed, _, has_head in chunks:
-            ends = self.head_kept if has_head else 0
-            inside = (layers - recomputed) * self.kept + recomputed * self.least
-            held.append(inside + self.hidden + ends)
-            if has_head:
-                workspace = max(workspace, self.head_workspace)
-            if layers:
-                # The recomputed layers come first, so each reuses the room of one that kept.
-                workspace = max(workspace, self.workspace + self.kept * (recomputed == layers))
-        rows = max(sum(map(int.__mul__, moment, held)) for moment in moments)
+    def working(self, chunks: Sequence[Chunk], moments: Moments, most_rows: float) -> int:
+        """Activations and workspace. No chunk holds more tokens than `most_rows` full rows have."""
+        held = list(map(self._held, chunks))
+        rows = max(
+            sum(min(count, most_rows) * size for count, size in zip(moment, held, strict=True))
+            for moment in moments
+        )
+        head = self.head_workspace * any(chunk.has_head for chunk in chunks)
+        return int(rows) + max(head, *map(self._workspace, chunks))
+
+    def replaying(self, chunks: Sequence[Chunk], moments: Moments) -> int:
+        """The same under CUDA graphs, where each row in flight keeps a pool with a workspace."""
+        slots = map(max, zip(*moments, strict=True))
+        pools = sum(
+            count * (self._held(c) + (self._workspace(c) + 3 * self.hidden) * (c.num_layers > 0))
+            for count, c in zip(slots, chunks, strict=True)
+        )
+        head = self.head_workspace * any(chunk.has_head for chunk in chunks)
+        warm_up = (self.workspace + self.kept) * any(chunk.num_layers for chunk in chunks)
+        return pools + max(head, warm_up) + GRAPH_BYTES * (warm_up > 0)
+
+    def peak(self, chunks: Sequence[Chunk], working: int, linked: bool) -> int:
         transfers = linked * (len(chunks) + 1) * SENDS_PER_LINK * self.hidden
-        working = max(rows + workspace + transfers, self.loading)
-        return self.weights(chunks) + working + LIBRARY_BYTES
+        loading = self.loading * any(chunk.num_layers for chunk in chunks)
+        return self.weights(chunks) + max(working + transfers, loading) + LIBRARY_BYTES
+
+    def _held(self, chunk: Chunk) -> int:
+        """What a row in flight leaves in a chunk."""
+        layers, recomputed, _, has_head = chunk
+        inside = (layers - recomputed) * self.kept + recomputed * self.least
+        return inside + self.hidden + self.head_kept * has_head
+
+    def _workspace(self, chunk: Chunk) -> int:
+        # The recomputed layers come first, so each reuses the room of one that kept.
+        layers, recomputed, *_ = chunk
+        return self.workspace + self.kept * (recomputed == layers) if layers else 0

@@ -36,6 +36,11 @@ def pack(
     return [ranked[replica::num_replicas] for replica in range(num_replicas)]
 
 
-def padded(tokens: int, multiple: int) -> int:
-    """A row's length on a device that wants a multiple of `multiple`."""
+def padded(tokens: int, multiple: int, bucketed: bool) -> int:
+    """A row's length on a device that wants a multiple of `multiple`.
+
+    Bucketed, there are eight lengths to an octave, so that a few CUDA graphs serve all rows.
+    """
+    if bucketed:
+        multiple = max(2 * multiple, 2 ** (tokens - 1).bit_length() // 16)
     return ceil(tokens / multiple) * multiple

@@ -27,6 +27,9 @@ class Plan:
     schedule: Schedule
     num_replicas: int
     micro_batch_tokens: int
+    largest_row: int
+    """The most tokens that a row can have, filler included."""
+    cuda_graphs: bool
     chunks: tuple[Chunk, ...]
     loads: tuple[Load, ...]
     num_micro_batches: int
@@ -61,6 +64,8 @@ def make_plan(workload: Workload, profile: Profile, request: Request) -> Plan:
         problem.schedule,
         problem.rows.num_replicas,
         problem.rows.target_tokens,
+        problem.rows.largest,
+        problem.rows.graphs,
         tuple(problem.chunks(counts)),
         tuple(problem.loads(counts)),
         len(problem.rows.tokens),
@@ -72,7 +77,7 @@ def make_plan(workload: Workload, profile: Profile, request: Request) -> Plan:
 
 def replay(plan: Plan, workload: Workload, profile: Profile, recompute: str) -> float:
     """The step's seconds under the same layout, with other timings."""
-    rows = Rows(workload, profile, plan.micro_batch_tokens, plan.num_replicas)
+    rows = Rows(workload, profile, plan.micro_batch_tokens, plan.num_replicas, plan.cuda_graphs)
     problem = Problem(workload, profile, plan.schedule, rows, recompute)
     return problem.step_seconds([chunk.num_layers for chunk in plan.chunks])
 
@@ -152,6 +157,24 @@ def _row_sizes(workload: Workload) -> list[int]:
     return [size for size in sizes if least <= size <= most] or [least]
 
 
+def _packings(
+    workload: Workload, profile: Profile, request: Request, sizes: list[int], replicas: int
+) -> Iterator[Rows]:
+    """The ways to cut a step, and with CUDA graphs as well where the host would lag."""
+    wanted = request.cuda_graphs if all(card.fast for card in profile.cards) else "none"
+    each = [Rows(workload, profile, size, replicas, False) for size in reversed(sizes)]
+    # Of the sizes that cut the typical step alike, the smallest takes the least memory.
+    for rows in {tuple(rows.tokens): rows for rows in each}.values():
+        if wanted != "full":
+            yield rows
+        lags = any(
+            t.at(t.forward, rows.tokens[0]) < t.launch[0]
+            for t in (c.timings for c in profile.cards)
+        )
+        if wanted == "full" or (wanted == "auto" and lags):
+            yield Rows(workload, profile, rows.target_tokens, replicas, True)
+
+
 def _problems(
     workload: Workload, profile: Profile, request: Request, sizes: list[int]
 ) -> Iterator[Problem]:
@@ -159,8 +182,6 @@ def _problems(
     for schedule in request.schedules(profile.cards):
         replicas = len(profile.cards) // schedule.num_stages
         if replicas not in packed:
-            # Of the sizes that cut the typical step alike, the smallest takes the least memory.
-            each = [Rows(workload, profile, size, replicas) for size in reversed(sizes)]
-            packed[replicas] = list({tuple(rows.tokens): rows for rows in each}.values())
+            packed[replicas] = list(_packings(workload, profile, request, sizes, replicas))
         for rows in packed[replicas]:
             yield Problem(workload, profile, schedule, rows, request.recompute)

@@ -1,7 +1,7 @@
 """A layout with everything fixed but the partition: what a partitioner is given."""
 
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
 from .memory import ALLOCATOR_SHARE, Chunk, Footprint
@@ -29,25 +29,31 @@ class Seconds(NamedTuple):
 class Rows:
     """The typical step's micro-batches on its busiest replica, and what they cost on each card."""
 
-    def __init__(self, workload: Workload, profile: Profile, tokens: int, num_replicas: int):
-        self.target_tokens, self.num_replicas = tokens, num_replicas
-        lengths, multiple = workload.lengths, profile.row_multiple
-        rows = pack(lengths, tokens, num_replicas, workload.model.attention_span)[0]
-        self.tokens = [padded(sum(lengths[i] for i in row), multiple) for row in rows]
+    def __init__(
+        self, workload: Workload, profile: Profile, tokens: int, num_replicas: int, graphs: bool
+    ) -> None:
+        self.target_tokens, self.num_replicas, self.graphs = tokens, num_replicas, graphs
+        lengths, span = workload.lengths, workload.model.attention_span
+        pad = partial(padded, multiple=profile.row_multiple, bucketed=graphs)
+        rows = pack(lengths, tokens, num_replicas, span)[0]
+        self.tokens = [pad(sum(lengths[i] for i in row)) for row in rows]
         self.supervised = [sum(workload.supervised[i] for i in row) for row in rows]
-        self.largest = padded(workload.largest_row(tokens), multiple)
-        hardest = pack(workload.longest, tokens, num_replicas, workload.model.attention_span)[0]
-        self.most = max(len(rows), len(hardest))
+        self.largest = pad(workload.largest_row(tokens))
+        self.most = max(len(rows), len(pack(workload.longest, tokens, num_replicas, span)[0]))
+        self.most_full = (sum(workload.longest) + self.most * profile.row_multiple) / self.largest
+        """How many rows of the largest size a step's tokens would fill."""
         self._seconds: dict[Timings, tuple[list[Seconds], Seconds]] = {}
 
     def seconds(self, t: Timings) -> tuple[list[Seconds], Seconds]:
         """For each row, and for all together."""
         if t not in self._seconds:
-            by_length = (t.forward, t.backward, t.recomputed_backward, t.embedding)
+            curves = (t.forward, t.backward, t.recomputed_backward)
+            layer = list(zip(curves, (0, 0, 0) if self.graphs else t.launch, strict=True))
             each = [
-                Seconds(
-                    *(t.at(curve, tokens) for curve in by_length),
-                    *(t.at(curve, supervised) for curve in (t.head_forward, t.head_backward)),
+                Seconds._make(
+                    [max(t.at(curve, tokens), launch) for curve, launch in layer]
+                    + [t.at(t.embedding, tokens)]
+                    + [t.at(curve, supervised) for curve in (t.head_forward, t.head_backward)]
                 )
                 for tokens, supervised in zip(self.tokens, self.supervised, strict=True)
             ]
@@ -194,7 +200,11 @@ class Problem:
             num_recomputed -= recomputed
             chunks.append(Chunk(count, recomputed, chunk == 0, chunk == self.num_chunks - 1))
         seconds = sum(sum(_pass_seconds(chunk, self._seconds[stage][1])) for chunk in chunks)
-        tensors = footprint.peak(chunks, moments, self.num_stages > 1)
+        if self.rows.graphs:
+            working = footprint.replaying(chunks, moments)
+        else:
+            working = footprint.working(chunks, moments, self.rows.most_full)
+        tensors = footprint.peak(chunks, working, self.num_stages > 1)
         peak = int(tensors * (1 + ALLOCATOR_SHARE)) + card.context_bytes
         excess = max(0, peak - card.memory_bytes)
         return Load(tuple(chunks), seconds, footprint.weights(chunks), tensors, peak, excess)

@@ -27,6 +27,8 @@ class Timings:
     head_backward: tuple[float, ...]
     update: float
     """The optimizer's time for one layer's adapters, once a step."""
+    launch: tuple[float, ...]
+    """The least that a layer's three passes take without CUDA graphs: the host's time for them."""
 
     def at(self, curve: tuple[float, ...], tokens: int) -> float:
         """A curve's value: level before its first point, and proportional past its last."""
@@ -44,9 +46,11 @@ class Timings:
         tokens = tuple(map(int, curves.pop("tokens")))
         if not tokens or tokens[0] < 1 or list(tokens) != sorted(set(tokens)):
             raise ValueError("tokens must be positive and rising")
+        if len(launch := curves.pop("launch")) != 3:
+            raise ValueError("launch needs three times")
         if any(len(curve) != len(tokens) or not min(curve) > 0 for curve in curves.values()):
             raise ValueError("each curve needs a positive time for each of tokens")
-        return cls(tokens, update=float(stored["update"]), **curves)
+        return cls(tokens, update=float(stored["update"]), launch=launch, **curves)
 
 
 @dataclass(frozen=True)

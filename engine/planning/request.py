@@ -22,6 +22,7 @@ class Request:
     """The stages in the order that a micro-batch first meets them."""
     micro_batch_tokens: int | None = None
     recompute: str = "auto"
+    cuda_graphs: str = "auto"
 
     @classmethod
     def read(cls, options: Options, parts: list[str], num_gpus: int) -> "Request":
@@ -59,7 +60,7 @@ class Request:
         if stages and num_gpus % stages:
             raise UserError(f"num_stages {stages} does not divide the {num_gpus} GPUs.")
         tokens = None if options.micro_batch_tokens == "auto" else options.micro_batch_tokens
-        return cls(stages, name, partition, order, tokens, options.recompute)
+        return cls(stages, name, partition, order, tokens, options.recompute, options.cuda_graphs)
 
     def schedules(self, cards: Sequence[Card]) -> Iterator[Schedule]:
         """Every pipeline worth a try, the simpler ones first."""

@@ -37,6 +37,7 @@ class PlanReport:
             "num_replicas": plan.num_replicas,
             "partition": [chunk.num_layers for chunk in plan.chunks],
             "micro_batch_tokens": plan.micro_batch_tokens,
+            "cuda_graphs": plan.cuda_graphs,
             "num_micro_batches": plan.num_micro_batches,
             "timings": "measured" if self.profile.measured else "catalogue",
             "step_seconds": plan.step_seconds,
@@ -70,7 +71,8 @@ class PlanReport:
             f"{_count(plan.schedule.num_stages, 'stage')} x "
             f"{_count(plan.num_replicas, 'replica')}, schedule {plan.schedule.name}; "
             f"about {_count(plan.num_micro_batches, 'micro-batch', 'es')} a step, "
-            f"of up to {plan.micro_batch_tokens:,} tokens\n"
+            f"of up to {plan.micro_batch_tokens:,} tokens"
+            f"{', replayed from CUDA graphs' * plan.cuda_graphs}\n"
         )
         console.print(self._layout_table())
         if plan.fits:

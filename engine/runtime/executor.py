@@ -9,9 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from ..data.micro_batches import MicroBatch
+from ..model.replay import with_graphs
 from ..model.row import Row
 from ..model.stages import run_layers
-from ..planning.schedules import Action, Instruction, Pass, Schedule, program
+from ..planning.planner import Plan
+from ..planning.schedules import Action, Instruction, Pass, program
 from ..planning.simulator import Span
 from .meter import Meter
 from .transfers import Transfers
@@ -34,7 +36,7 @@ def to_device(batch: MicroBatch, device: torch.device) -> tuple[Tensor, Row]:
 class Executor:
     """Only the hidden state and its gradient travel: every stage has the micro-batches itself."""
 
-    schedule: Schedule
+    plan: Plan
     stage: int
     chunks: dict[int, list[nn.Module]]
     transfers: Transfers
@@ -43,6 +45,9 @@ class Executor:
     """The chunks before the first adapter, which need no backward pass."""
 
     def __post_init__(self) -> None:
+        if self.plan.cuda_graphs:
+            most = self.plan.largest_row
+            self.chunks = {c: with_graphs(layers, most) for c, layers in self.chunks.items()}
         self._meter = Meter(self.device)
         self._marks: list[tuple[Instruction, Any, Any]] = []
         self._origin: Any = None
@@ -52,7 +57,7 @@ class Executor:
 
         With a `loss_scale`, the gradient of that multiple of the sum is added to the adapters'.
         """
-        schedule, meter = self.schedule, self._meter
+        schedule, meter = self.plan.schedule, self._meter
         num_frozen = len(schedule.placement) if loss_scale is None else self.num_frozen_chunks
         self._marks, self._origin = [], meter.mark()
 

@@ -54,12 +54,13 @@ class Trainer:
             ),
         )
         self._executor = Executor(
-            plan.schedule, module.stage_id, module.chunks, transfers, world.device, first_trained
+            plan, module.stage_id, module.chunks, transfers, world.device, first_trained
         )
         self._updater = Updater(self._engine, options, steps.total, loader.dtype)
         self._batcher = MicroBatcher(
             plan.micro_batch_tokens,
             profile.row_multiple,
+            plan.cuda_graphs,
             profile.model.attention_span,
             plan.num_replicas,
             self._replica,
