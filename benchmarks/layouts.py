@@ -4,6 +4,7 @@ The planner has only timed single layers, so it was fitted to none of these layo
 runs several times over, so that a slow spell of the machine does not fall on one layout.
 """
 
+import os
 import statistics
 import tempfile
 from pathlib import Path
@@ -46,21 +47,30 @@ def main() -> None:
             "batch_size": BATCH_SIZE,
             "max_steps": 3,
         }
-        runs: dict[tuple[str, int], dict[str, Any]] = {
-            (label, turn): common | layout | {"output_dir": Path(scratch, f"{label} {turn}")}
-            for turn in range(args.rounds)
-            for label, layout in LAYOUTS.items()
-        }
-        ranks.train_each(2, list(runs.values()), gpu=torch.cuda.device_count() > 1)
-        found = []
-        for label in LAYOUTS:
-            each = [ranks.outcome(runs[label, turn]["output_dir"]) for turn in range(args.rounds)]
-            middle = statistics.median_low(outcome["step_seconds"] for outcome in each)
-            found.append({"label": label, **next(o for o in each if o["step_seconds"] == middle)})
-    for result in found:
-        error = result["plan"]["step_seconds"] / result["step_seconds"] - 1
-        result["note"] = f"predicted time {error:+.1%}"
+        outcomes: dict[str, list[dict[str, Any]]] = {label: [] for label in LAYOUTS}
+        for turn in range(args.rounds):
+            os.environ["XDG_CACHE_HOME"] = f"{scratch}/{turn}"  # the planner times layers anew
+            folders = {label: Path(scratch, str(turn), label) for label in LAYOUTS}
+            runs = [common | LAYOUTS[label] | {"output_dir": folders[label]} for label in LAYOUTS]
+            ranks.train_each(2, runs, gpu=torch.cuda.device_count() > 1)
+            for label, folder in folders.items():
+                outcomes[label].append(ranks.outcome(folder))
+    found = []
+    for label, each in outcomes.items():
+        rates = [outcome["tokens_per_second"] for outcome in each]
+        errors = [one["plan"]["step_seconds"] / one["step_seconds"] - 1 for one in each]
+        found.append(
+            {
+                "label": label,
+                "tokens_per_second": statistics.median(rates),
+                "note": f"predicted time {statistics.median(errors):+.1%}",
+                "rates": rates,
+                "errors": errors,
+                "plan": each[-1]["plan"],
+            }
+        )
     results.save_rates(args.output / "layouts", "8 layers and a heavy head on 2 ranks", found)
+    results.show(found)
 
 
 if __name__ == "__main__":

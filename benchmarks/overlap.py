@@ -24,13 +24,8 @@ def main() -> None:
     parser.add_argument("--schedules", nargs="+", default=["gpipe", "1f1b", "interleaved", "v"])
     args = parser.parse_args()
 
-    where = (
-        "CPU ranks"
-        if not num_cards
-        else "cards"
-        if num_cards >= args.ranks
-        else "ranks on one card"
-    )
+    shared = "ranks on one card" if num_cards else "CPU ranks"
+    where = "cards" if num_cards >= args.ranks else shared
     with tempfile.TemporaryDirectory() as scratch:
         model = write_config(Path(scratch, "model"), args.shape)
         num_rows = args.micro_batches * args.steps
@@ -52,11 +47,12 @@ def main() -> None:
         found = [{"label": name, **ranks.outcome(Path(scratch, name))} for name in names]
         if num_cards == args.ranks:
             write_checkpoint(model, args.shape, "cpu")
-            found += peer.time_peer("device_map", model, rows, args.micro_batches, ["none:1"])
+            found += peer.time_peer("device_map", model, rows, args.micro_batches, ["none:1"], {})
     for result in found:
         result["note"] = f"{result['tokens_per_second'] / found[0]['tokens_per_second']:.2f}x"
     title = f"{args.shape} shape on {args.ranks} {where}, {args.micro_batches} micro-batches"
     results.save_rates(args.output / f"overlap_{args.ranks}", title, found)
+    results.show(found)
 
 
 if __name__ == "__main__":

@@ -10,23 +10,26 @@ import statistics
 import subprocess
 import sys
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 PROJECTIONS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
-ADAPTER: dict[str, Any] = {"r": 16, "lora_alpha": 32, "target_modules": PROJECTIONS}
+ADAPTER: dict[str, Any] = {"lora_alpha": 32, "target_modules": PROJECTIONS}
 
 
-def load_unsloth(folder: str, length: int) -> tuple[Any, Any]:
+def load_unsloth(folder: str, adapter: dict[str, Any], length: int) -> tuple[Any, Any]:
     os.environ["UNSLOTH_DISABLE_STATISTICS"] = "1"
     from unsloth import FastLanguageModel
 
     model, _ = FastLanguageModel.from_pretrained(folder, max_seq_length=length, load_in_4bit=True)
-    model = FastLanguageModel.get_peft_model(model, use_gradient_checkpointing="unsloth", **ADAPTER)
+    model = FastLanguageModel.get_peft_model(model, use_gradient_checkpointing="unsloth", **adapter)
     return model, lambda on: FastLanguageModel.for_training(model, use_gradient_checkpointing=on)
 
 
-def load_stock(folder: str, liger: bool, device_map: Any) -> tuple[Any, Any]:
+def load_stock(
+    folder: str, adapter: dict[str, Any], liger: bool, device_map: Any
+) -> tuple[Any, Any]:
     import torch
     from peft import LoraConfig, get_peft_model
     from transformers import AutoModelForCausalLM, BitsAndBytesConfig
@@ -46,7 +49,7 @@ def load_stock(folder: str, liger: bool, device_map: Any) -> tuple[Any, Any]:
     )
     # 16-bit adapters spare peft a float32 copy of every input: its fastest setting.
     model = get_peft_model(
-        base, LoraConfig(task_type="CAUSAL_LM", **ADAPTER), autocast_adapter_dtype=False
+        base, LoraConfig(task_type="CAUSAL_LM", **adapter), autocast_adapter_dtype=False
     )
     for parameter in model.parameters():
         if parameter.requires_grad:
@@ -61,35 +64,66 @@ def load_stock(folder: str, liger: bool, device_map: Any) -> tuple[Any, Any]:
     return model.train(), set_recompute
 
 
-def time_steps(model: Any, rows: list[list[int]], batch_size: int, per_micro_batch: int) -> Any:
+def micro_batches(rows: list[dict[str, list[int]]], size: int) -> list[dict[str, Any]]:
+    """Sorted by length and padded on the right, where a causal model needs no mask."""
+    import torch
+    from torch.nn.utils.rnn import pad_sequence
+
+    rows = sorted(rows, key=lambda row: len(row["input_ids"]))
+    return [
+        {
+            key: pad_sequence(
+                [
+                    torch.tensor(row.get(key, row["input_ids"]))
+                    for row in rows[start : start + size]
+                ],
+                batch_first=True,
+                padding_value=filler,
+            ).cuda()
+            for key, filler in (("input_ids", 0), ("labels", -100))
+        }
+        for start in range(0, len(rows), size)
+    ]
+
+
+def time_steps(model: Any, rows: list[Any], batch_size: int, per_micro_batch: int) -> Any:
     import torch
 
     optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], fused=True)
     torch.cuda.reset_peak_memory_stats()
-    seconds = []
-    for step in torch.tensor(rows, device="cuda").split(batch_size):
+    rates = []
+    for first in range(0, len(rows), batch_size):
+        step = rows[first : first + batch_size]
+        batches = micro_batches(step, per_micro_batch)
         start = time.perf_counter()
-        for ids in step.split(per_micro_batch):
+        for batch in batches:
             with torch.autocast("cuda", torch.bfloat16):
-                loss = model(input_ids=ids, labels=ids, use_cache=False).loss
-            (loss * len(ids) / batch_size).backward()
+                loss = model(**batch, use_cache=False).loss
+            (loss / len(batches)).backward()
         optimizer.step()
         optimizer.zero_grad()
         for card in range(torch.cuda.device_count()):
             torch.cuda.synchronize(card)
-        seconds.append(time.perf_counter() - start)
-    rates = [batch_size * len(rows[0]) / each for each in seconds[1:]]
+        rates.append(sum(len(row["input_ids"]) for row in step) / (time.perf_counter() - start))
     return {
-        "tokens_per_second": statistics.median(rates),
-        "spread": [min(rates), max(rates)],
+        "tokens_per_second": statistics.median(rates[1:]),
+        "spread": [min(rates[1:]), max(rates[1:])],
         "peak_bytes": torch.cuda.max_memory_allocated(),
     }
 
 
-def time_peer(name: str, model: Path, rows: Path, batch_size: int, settings: list[str]) -> Any:
+def time_peer(
+    name: str,
+    model: Path,
+    rows: Path,
+    batch_size: int,
+    settings: Sequence[str],
+    adapter: dict[str, Any],
+) -> Any:
     """Runs this file, beside the model, where Unsloth may leave its cache."""
     command = [sys.executable, __file__, name, str(model), str(rows), f"--batch_size={batch_size}"]
     command += [f"--setting={setting}" for setting in settings]
+    command += [f"--{option}={value}" for option, value in adapter.items()]
     done = subprocess.run(command, cwd=model, stdout=subprocess.PIPE, text=True, check=True)
     return json.loads(done.stdout.splitlines()[-1])
 
@@ -101,25 +135,29 @@ def main() -> None:
     parser.add_argument("rows", type=Path)
     parser.add_argument("--batch_size", type=int, required=True)
     parser.add_argument("--setting", action="append", required=True)
+    parser.add_argument("--lora_r", type=int, default=16)
+    parser.add_argument("--lora_dropout", type=float, default=0)
     args = parser.parse_args()
 
-    rows = [json.loads(line)["input_ids"] for line in args.rows.read_text().splitlines()]
+    rows = [json.loads(line) for line in args.rows.read_text().splitlines()]
+    adapter = ADAPTER | {"r": args.lora_r, "lora_dropout": args.lora_dropout}
     if args.trainer == "unsloth":
-        model, set_recompute = load_unsloth(args.model, len(rows[0]))
+        longest = max(len(row["input_ids"]) for row in rows)
+        model, set_recompute = load_unsloth(args.model, adapter, longest)
     else:
         device_map = "balanced" if args.trainer == "device_map" else {"": 0}
-        model, set_recompute = load_stock(args.model, args.trainer == "liger", device_map)
+        model, set_recompute = load_stock(args.model, adapter, args.trainer == "liger", device_map)
+    import torch  # only now: Unsloth must be imported first
+
     results = []
     for setting in args.setting:
-        recompute, per_micro_batch = setting.split(":")
+        recompute, size = setting.split(":")
         set_recompute(recompute == "full")
-        results.append(
-            {
-                "label": f"{args.trainer}, recompute {recompute}",
-                "micro_batch_tokens": int(per_micro_batch) * len(rows[0]),
-                **time_steps(model, rows, args.batch_size, int(per_micro_batch)),
-            }
-        )
+        label = f"{args.trainer}, recompute {recompute}, {size} at a time"
+        try:
+            results.append({"label": label, **time_steps(model, rows, args.batch_size, int(size))})
+        except torch.OutOfMemoryError:
+            print(f"{label} does not fit.", file=sys.stderr)
     print(json.dumps(results))
 
 

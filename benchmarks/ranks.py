@@ -76,13 +76,16 @@ def outcome(folder: Path) -> dict[str, Any]:
     """A finished run's rate and memory, over its steps after the first, and its plan."""
     steps = [line for line in metrics(folder) if "loss" in line][1:]
     rates = [line["num_tokens"] / line["step_seconds"] for line in steps]
+    plan = json.loads((folder / "plan.json").read_text())
+    # What a CUDA graph's pool holds between replays does not count as allocated.
+    peak = "peak_reserved_bytes" if plan["cuda_graphs"] else "peak_allocated_bytes"
     return {
         "tokens_per_second": statistics.median(rates),
         "spread": [min(rates), max(rates)],
         "step_seconds": statistics.median(line["step_seconds"] for line in steps),
-        "peak_bytes": max(rank["peak_allocated_bytes"] for rank in steps[-1]["ranks"]),
+        "peak_bytes": max(rank[peak] for rank in steps[-1]["ranks"]),
         "ranks": steps[-1]["ranks"],
-        "plan": json.loads((folder / "plan.json").read_text()),
+        "plan": plan,
     }
 
 

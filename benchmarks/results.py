@@ -37,10 +37,16 @@ def save_rates(file: Path, title: str, results: list[dict[str, Any]]) -> None:
     rates = [result["tokens_per_second"] for result in results]
     colours = ["tab:blue" if "plan" in result else "tab:gray" for result in results]
     bars = axes.barh([result["label"] for result in results], rates, color=colours)
-    notes = [f"{result['tokens_per_second']:,.0f} ({result['note']})" for result in results]
-    axes.bar_label(bars, notes, padding=3)
-    axes.set(xlabel="tokens/s, measured", title=title, xlim=(0, 1.35 * max(rates)))
+    axes.bar_label(bars, list(map(_figure, results)), padding=3)
+    axes.set(xlabel="tokens/s, measured", title=title, xlim=(0, 1.55 * max(rates)))
     axes.invert_yaxis()
     figure.savefig(file.with_suffix(".png"), dpi=110)
-    for result, note in zip(results, notes, strict=True):
-        print(f"{result['label']:<44} {note}")
+
+
+def show(results: list[dict[str, Any]]) -> None:
+    for result in results:
+        print(f"{result['label']:<44} {_figure(result)}")
+
+
+def _figure(result: dict[str, Any]) -> str:
+    return f"{result['tokens_per_second']:,.0f} ({result['note']})"

@@ -38,9 +38,8 @@ from .workloads import write_config
 
 # shape, stages, example length (0: from 64 to 1,024, a third of each unsupervised), options
 CASES: dict[str, tuple[str, int, int, dict[str, Any]]] = {
-    "8b, 2 stages, auto": ("8b", 2, 2048, {}),
+    "8b, 2 x 36 GiB, auto": ("8b", 2, 2048, {"max_memory": "36GiB", "batch_size": 32}),
     "8b, 2 x 9 GiB, auto": ("8b", 2, 2048, {"max_memory": "9GiB"}),
-    "8b, 4 stages, v": ("8b", 4, 2048, {"schedule": "v", "micro_batch_tokens": 4096}),
     "8b, gpipe, 20,12": (
         "8b", 2, 2048, {"schedule": "gpipe", "partition": "20,12", "recompute": "full"}
         | {"micro_batch_tokens": 6144},
@@ -99,7 +98,7 @@ def run_stage(job: Job, plan: Plan, stage: int, batches: Any, device: torch.devi
     optimizer = make_optimizer([p for p in layers.parameters() if p.requires_grad], job.options)
     transfers: Any = NoNeighbours(job.shape.hidden, device)
     executor = Executor(plan, stage, chunks, transfers, device, 0)
-    for _ in range(2):
+    for _ in range(2 + plan.cuda_graphs):  # the last round is timed
         executor.run(batches, 1.0)
         start = meter.mark()
         if optimizer:
@@ -174,8 +173,7 @@ def summary(found: dict[str, Any]) -> str:
         f"  step {plan['step_seconds'] / step:.3f} "
         f"(catalogue {found['catalogue_step_seconds'] / step:.3f}); "
         f"busy {ratios('busy_seconds', found['busy_seconds'])}\n"
-        f"  tensors {ratios('tensor_bytes', found['allocated_bytes'])}; "
-        f"with context {ratios('peak_bytes', whole)}"
+        f"  memory {ratios('peak_bytes', whole)}"
     )
 
 

@@ -2,16 +2,23 @@
 
 import json
 import random
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from tokenizers import Tokenizer, models
-from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerFast
+from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, PreTrainedTokenizerFast
+
+from engine.config import Options
+from engine.data.examples import prepare
+from engine.data.files import read_rows
 
 # layers, hidden, MLP, heads, key heads, vocabulary
 SHAPES = {
     "70b": (80, 8192, 28672, 64, 8, 128256),
+    "70b-slice": (4, 8192, 28672, 64, 8, 128256),
     "8b": (32, 4096, 14336, 32, 8, 128256),
+    "8b-slice": (8, 4096, 14336, 32, 8, 128256),
     "wide-vocabulary": (42, 3584, 14336, 28, 7, 256000),
     "1b": (16, 2048, 8192, 32, 8, 128256),
     "small": (16, 512, 1536, 8, 4, 2048),
@@ -52,6 +59,20 @@ def write_checkpoint(folder: Path, shape: str, device: str, **changes: Any) -> P
 def write_rows(file: Path, num_rows: int, length: int, shape: str) -> Path:
     """Tokenised rows of random ids, every token supervised."""
     draw, ids = random.Random(0), range(4, SHAPES[shape][-1])
-    rows = ({"input_ids": draw.choices(ids, k=length)} for _ in range(num_rows))
+    return _write(file, ({"input_ids": draw.choices(ids, k=length)} for _ in range(num_rows)))
+
+
+def tokenise(data: Path, tokenizer_name: str, file: Path, num_rows: int, length: int) -> Path:
+    """The first examples of a real file as tokenised rows, so that all trainers get the same."""
+    tokenizer = AutoTokenizer.from_pretrained(tokenizer_name)
+    rows = read_rows(str(data))
+    if data.suffix == ".txt":
+        rows = iter([(str(data), {"text": data.read_text(encoding="utf-8")})])
+    examples = prepare(rows, tokenizer, len(tokenizer), Options(max_length=length)).train
+    first = (examples[index].tolist() for index in range(min(num_rows, len(examples))))
+    return _write(file, ({"input_ids": ids, "labels": labels} for ids, labels in first))
+
+
+def _write(file: Path, rows: Iterable[dict[str, list[int]]]) -> Path:
     file.write_text("".join(f"{json.dumps(row)}\n" for row in rows))
     return file

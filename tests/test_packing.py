@@ -47,6 +47,6 @@ def test_there_are_few_more_rows_than_the_tokens_need(lengths, target):
 @given(steps, targets, replicas)
 def test_no_row_is_larger_than_the_one_that_memory_is_planned_for(lengths, target, num_replicas):
     each = tuple(lengths)
-    planned = Workload(llama(), each, each, each, min(each)).largest_row(target)
+    planned = Workload(llama(), each, each, each, max(each), min(each)).largest_row(target)
     rows = [row for share in pack(lengths, target, num_replicas, 15_000) for row in share]
     assert max(sum(lengths[index] for index in row) for row in rows) <= planned

@@ -9,6 +9,7 @@ from ..planning.workload import ModelShape, Workload
 from .examples import Examples
 
 SAMPLED_STEPS = 33
+SEARCHED_EPOCHS = 100
 
 
 class Steps:
@@ -37,11 +38,19 @@ class Steps:
         num_full = max(1, len(lengths) // self.batch_size)
         sample = [self.indices(1 + n) for n in range(0, num_full, ceil(num_full / SAMPLED_STEPS))]
         typical = sorted(sample, key=lambda indices: lengths[indices].sum())[len(sample) // 2]
-        every = np.sort(np.concatenate([lengths, validation.lengths]))
+        every = np.concatenate([lengths, validation.lengths])
         return Workload(
             model,
             tuple(lengths[typical].tolist()),
             tuple(self.examples.supervised[typical].tolist()),
-            tuple(every[-self.batch_size :].tolist()),
-            int(every[0]),
+            tuple(self._heaviest().tolist()),
+            int(every.max()),
+            int(every.min()),
         )
+
+    def _heaviest(self) -> np.ndarray:
+        """The lengths in the step with the most tokens."""
+        lengths = self.examples.lengths
+        if self.total > SEARCHED_EPOCHS * self.per_epoch:
+            return np.sort(lengths)[-self.batch_size :]  # in so many draws, these may meet
+        return max((lengths[self.indices(step)] for step in range(1, self.total + 1)), key=np.sum)

@@ -33,14 +33,24 @@ class Stack(NamedTuple):
         return self.format_name != "none" and self.columns % BLOCK == 0 and has_kernels(device)
 
     def expand(
-        self, parts: Sequence[Tensor], dtype: torch.dtype, lora: tuple[Tensor, Tensor] | None = None
+        self,
+        parts: Sequence[Tensor],
+        dtype: torch.dtype,
+        lora: tuple[Tensor, Tensor] | None = None,
+        by_columns: bool = False,
     ) -> Tensor:
-        """W in `dtype`. Where it expands in Triton, `lora` = (A, B) makes that W + B A."""
+        """W in `dtype`. Where it expands in Triton, the last two apply.
+
+        `lora` = (A, B) makes it W + B A, and `by_columns` lays its columns out one after another.
+        """
         if self.format_name == "none":
             return parts[0]
+        in_triton = self.expands_in_triton(parts[0].device)
         weight = parts[0].new_empty(sum(self.widths), self.columns, dtype=dtype)
+        if in_triton and by_columns:
+            weight = weight.view(self.columns, -1).T
         for own, rows, ranks in self.members(parts):
-            if self.expands_in_triton(weight.device):
+            if in_triton:
                 from . import triton_expand
 
                 adapted = lora and ranks.stop > ranks.start

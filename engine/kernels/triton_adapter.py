@@ -6,7 +6,7 @@ from torch import Tensor
 
 TILING = (64, 256, 4, 3)
 """The tile's rows and columns, warps and stages."""
-NUM_PROGRAMS = 512
+NUM_PROGRAMS = 256
 """Enough to fill a card. More would add to the atomic sums."""
 
 

@@ -41,7 +41,8 @@ def stored_tile(  # type: ignore[no-untyped-def]
 @triton.jit
 def expand_kernel(  # type: ignore[no-untyped-def]
     parts, lora_a, lora_b, out, num_rows, COLUMNS: tl.constexpr, RANK: tl.constexpr,
-    B_STRIDE: tl.constexpr, TILE_ROWS: tl.constexpr, BLOCK: tl.constexpr, GROUP: tl.constexpr,
+    B_STRIDE: tl.constexpr, ROW_STRIDE: tl.constexpr, COLUMN_STRIDE: tl.constexpr,
+    TILE_ROWS: tl.constexpr, BLOCK: tl.constexpr, GROUP: tl.constexpr,
 ):  # fmt: skip
     block = tl.program_id(0)
     rows = tl.program_id(1) * TILE_ROWS + tl.arange(0, TILE_ROWS)
@@ -56,7 +57,7 @@ def expand_kernel(  # type: ignore[no-untyped-def]
             lora_a + ranks[:, None] * COLUMNS + columns[None, :], (ranks < RANK)[:, None], 0
         )
         tile = tl.dot(b, a, tile)
-    cells = rows[:, None] * COLUMNS + columns[None, :]
+    cells = rows[:, None] * ROW_STRIDE + columns[None, :] * COLUMN_STRIDE
     tl.store(out + cells, tile.to(out.dtype.element_ty), inside[:, None])
 
 
@@ -81,8 +82,8 @@ def expand(parts: Sequence[Tensor], out: Tensor, lora: tuple[Tensor, Tensor] | N
     rows, columns = out.shape
     a, b = lora or (out, out)
     expand_kernel[columns // BLOCK, triton.cdiv(rows, TILE_ROWS)](
-        tuple(parts), a, b, out, rows,
-        columns, len(a) if lora else 0, b.stride(0), TILE_ROWS, BLOCK, GROUP, num_warps=NUM_WARPS,
+        tuple(parts), a, b, out, rows, columns, len(a) if lora else 0, b.stride(0), *out.stride(),
+        TILE_ROWS, BLOCK, GROUP, num_warps=NUM_WARPS,
     )  # fmt: skip
 
 

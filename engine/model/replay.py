@@ -62,8 +62,9 @@ class Replayed(nn.Module):
         hidden, row = inputs[0], Row(*inputs[1:])
         if not torch.is_grad_enabled():
             return (run_layers(self.layers, hidden, row), *row)
-        slot = self._free.pop() if self._free else _Slot(hidden, self._most_tokens)
         shape = stand_in_bounds(row.host_bounds)
+        self._free.sort(key=lambda slot: shape in slot.graphs)
+        slot = self._free.pop() if self._free else _Slot(hidden, self._most_tokens)
         if shape not in slot.graphs:
             slot.graphs[shape] = self._capture(slot, shape, hidden, row)
         graphs = slot.graphs[shape]

@@ -27,8 +27,9 @@ def why_not_fit(plan: Plan, workload: Workload, profile: Profile, request: Reque
         return problem.fits(counts)
 
     def cut(length: int) -> Workload:
-        longest = tuple(min(each, length) for each in workload.longest)
-        return replace(workload, longest=longest, shortest=min(workload.shortest, length))
+        heaviest = tuple(min(each, length) for each in workload.heaviest)
+        shortest = min(workload.shortest, length)
+        return replace(workload, heaviest=heaviest, longest=length, shortest=shortest)
 
     cures = []
     if request != Request() and fits(r=Request()):
@@ -38,7 +39,7 @@ def why_not_fit(plan: Plan, workload: Workload, profile: Profile, request: Reque
     )
     if model.layer_bytes > 1.1 * nf4.layer_bytes and fits(replace(workload, model=nf4)):
         cures.append("quantization nf4")
-    halves = (2**power for power in range((max(workload.longest) - 1).bit_length() - 1, 5, -1))
+    halves = (2**power for power in range((workload.longest - 1).bit_length() - 1, 5, -1))
     if length := next((length for length in halves if fits(cut(length))), None):
         cures.append(f"max_length {length}")
     for divisor, words in ((2, "half"), (4, "a quarter of")):

@@ -14,7 +14,7 @@ from .workload import ModelShape, Workload
 
 GIB = 2**30
 MOST_CARDS = 1024
-EIGHT_BIT_GAIN = 1.65
+EIGHT_BIT_GAIN = 1.6
 """The rate of 8-bit matmuls over that of 16-bit ones."""
 LEAST_CAPABILITY = {"bfloat16": 8.0, "int8": 8.0, "fp8": 8.9}
 
@@ -35,8 +35,8 @@ class Spec:
 
 
 CARDS = {
-    "h200": Spec(9.0, 139.8, 700, 4800, 50, 350, context_gib=0.8),
-    "h100": Spec(9.0, 79.1, 700, 3350, 50, 350, context_gib=0.8),
+    "h200": Spec(9.0, 139.8, 730, 4800, 50, 350, context_gib=0.87),
+    "h100": Spec(9.0, 79.1, 730, 3350, 50, 350, context_gib=0.87),
     "a100": Spec(8.0, 79.1, 255, 2039, 24, 230, context_gib=0.6),
     "a100-40gb": Spec(8.0, 39.4, 250, 1555, 24, 230, context_gib=0.6),
     "l40s": Spec(8.9, 44.4, 230, 864, 24),
@@ -102,7 +102,7 @@ def find(name: str) -> Spec:
 def context_bytes(name: str, linked: bool) -> int:
     """The CUDA context, and NCCL's buffers, of which NVLink's many channels need more."""
     spec = CARDS.get(name, CARDS["h100"])
-    return int((spec.context_gib + linked * (1 if spec.nvlink_gb_per_second else 0.2)) * GIB)
+    return int((spec.context_gib + linked * (1.5 if spec.nvlink_gb_per_second else 0.7)) * GIB)
 
 
 def estimate(names: list[str], workload: Workload) -> Profile:

@@ -8,11 +8,13 @@ from .workload import ModelShape
 
 SENDS_PER_LINK = 2
 """The tensors that may be on their way over one link. A further send waits for the oldest."""
-LIBRARY_BYTES = 96 * 2**20
+LIBRARY_BYTES = 128 * 2**20
 """cuBLAS workspaces, the rotary table and other small tensors."""
 GRAPH_BYTES = 128 * 2**20
 """CUDA graphs themselves, and cuBLAS workspaces for the stream that captures them."""
-ALLOCATOR_SHARE = 0.05
+POOL_BYTES = 48 * 2**20
+"""What a graph's memory pool loses to whole pages."""
+ALLOCATOR_SHARE = 0.055
 """What the allocator holds beyond the tensors, as a share of them."""
 
 Moments = Collection[Sequence[int]]
@@ -79,8 +81,9 @@ class Footprint:
     def replaying(self, chunks: Sequence[Chunk], moments: Moments) -> int:
         """The same under CUDA graphs, where each row in flight keeps a pool with a workspace."""
         slots = map(max, zip(*moments, strict=True))
+        extra = 3 * self.hidden + POOL_BYTES
         pools = sum(
-            count * (self._held(c) + (self._workspace(c) + 3 * self.hidden) * (c.num_layers > 0))
+            count * (self._held(c) + (self._workspace(c) + extra) * (c.num_layers > 0))
             for count, c in zip(slots, chunks, strict=True)
         )
         head = self.head_workspace * any(chunk.has_head for chunk in chunks)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import accumulate
+from math import ceil
 
 from .memory import Chunk
 from .partitioners import minmax, search
@@ -148,8 +149,8 @@ def _row_sizes(workload: Workload) -> list[int]:
     """From one example a row up to the whole step, in strides of about 1.4."""
     sizes = sorted(base << shift for base in (16, 24) for shift in range(11))
     least = max((size for size in sizes if size <= workload.shortest), default=16)
-    most = min(MOST_ROW_TOKENS, 1.5 * sum(workload.longest))
-    if workload.shortest == max(workload.longest):
+    most = min(MOST_ROW_TOKENS, 1.5 * sum(workload.heaviest))
+    if workload.shortest == workload.longest:
         whole = {
             max(1, size // workload.shortest) * workload.shortest for size in sizes if size <= most
         }
@@ -157,11 +158,19 @@ def _row_sizes(workload: Workload) -> list[int]:
     return [size for size in sizes if least <= size <= most] or [least]
 
 
+def _tightened(row_tokens: int, step_tokens: int, replicas: int) -> int:
+    """The size that the heaviest step's rows would have. Room beyond it would only take memory."""
+    count = replicas * ceil(step_tokens / row_tokens / replicas)
+    return min(row_tokens, 16 * ceil(1.02 * step_tokens / count / 16))
+
+
 def _packings(
     workload: Workload, profile: Profile, request: Request, sizes: list[int], replicas: int
 ) -> Iterator[Rows]:
     """The ways to cut a step, and with CUDA graphs as well where the host would lag."""
     wanted = request.cuda_graphs if all(card.fast for card in profile.cards) else "none"
+    if not request.micro_batch_tokens and workload.shortest < workload.longest:
+        sizes = [_tightened(size, sum(workload.heaviest), replicas) for size in sizes]
     each = [Rows(workload, profile, size, replicas, False) for size in reversed(sizes)]
     # Of the sizes that cut the typical step alike, the smallest takes the least memory.
     for rows in {tuple(rows.tokens): rows for rows in each}.values():

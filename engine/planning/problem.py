@@ -39,8 +39,10 @@ class Rows:
         self.tokens = [pad(sum(lengths[i] for i in row)) for row in rows]
         self.supervised = [sum(workload.supervised[i] for i in row) for row in rows]
         self.largest = pad(workload.largest_row(tokens))
-        self.most = max(len(rows), len(pack(workload.longest, tokens, num_replicas, span)[0]))
-        self.most_full = (sum(workload.longest) + self.most * profile.row_multiple) / self.largest
+        self.most = max(len(rows), len(pack(workload.heaviest, tokens, num_replicas, span)[0]))
+        # A lighter step may pack into one row more, for which graphs would need a slot.
+        self.most += graphs and workload.shortest < workload.longest
+        self.most_full = (sum(workload.heaviest) + self.most * profile.row_multiple) / self.largest
         """How many rows of the largest size a step's tokens would fill."""
         self._seconds: dict[Timings, tuple[list[Seconds], Seconds]] = {}
 

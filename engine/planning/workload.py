@@ -68,19 +68,20 @@ class Workload:
     """The lengths of a typical step's examples. Time is predicted for this step."""
     supervised: tuple[int, ...]
     """How many tokens of each count in the loss."""
-    longest: tuple[int, ...]
-    """The lengths of the data set's longest examples, a step's worth. Memory must hold these."""
+    heaviest: tuple[int, ...]
+    """The lengths in the run's step with the most tokens. Memory must hold this one."""
+    longest: int
     shortest: int
 
     @classmethod
     def of_full_rows(cls, model: ModelShape, batch_size: int, length: int) -> "Workload":
         lengths = (length,) * batch_size
-        return cls(model, lengths, (length - 1,) * batch_size, lengths, length)
+        return cls(model, lengths, (length - 1,) * batch_size, lengths, length, length)
 
     @property
     def example_tokens(self) -> int:
         """The example length at which layers are timed: that of the average token's example."""
-        if self.shortest == max(self.longest):
+        if self.shortest == self.longest:
             return self.shortest
         mean = sum(length**2 for length in self.lengths) / sum(self.lengths)
         # Coarse, so that similar data shares a measurement; and never a round length, which
@@ -89,7 +90,6 @@ class Workload:
 
     def largest_row(self, row_tokens: int) -> int:
         """The most tokens that packing to `row_tokens` can put in one row."""
-        longest = max(self.longest)
-        if self.shortest == longest:
-            row_tokens -= row_tokens % longest
-        return max(longest, min(row_tokens, sum(self.longest)))
+        if self.shortest == self.longest:
+            row_tokens -= row_tokens % self.longest
+        return max(self.longest, min(row_tokens, sum(self.heaviest)))

@@ -98,13 +98,14 @@ class PlanReport:
         record = sorted(steps, key=lambda each: each.step_seconds)[len(steps) // 2]
         table = _table("rank", "busy s", "predicted", "peak GiB", "predicted")
         for rank, (own, last) in enumerate(zip(record.ranks, steps[-1].ranks, strict=True)):
-            device = self._device(rank)
+            device, card = self._device(rank), self.profile.cards[rank]
+            context = card.context_bytes * (card.name != "cpu")  # a CPU rank's figure includes it
             table.add_row(
                 str(rank),
                 f"{own.busy_seconds:.3g}",
                 f"{device['busy_seconds']:.3g}",
-                f"{last.peak_allocated_bytes / GIB:.2f}",
-                f"{device['tensor_bytes'] / GIB:.2f}",
+                f"{(last.peak_reserved_bytes + context) / GIB:.2f}",
+                f"{device['peak_bytes'] / GIB:.2f}",
             )
         console.print(
             f"A median step took {record.step_seconds:.3g} s; "

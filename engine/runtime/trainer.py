@@ -1,6 +1,7 @@
 """One rank's part of a run: its layers, and a training or validation step over them."""
 
 import time
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -66,6 +67,8 @@ class Trainer:
             self._replica,
             options.seed,
         )
+        row_tokens = min(plan.micro_batch_tokens, plan.largest_row)  # what memory is planned for
+        self._validation_batcher = replace(self._batcher, row_tokens=row_tokens, bucketed=False)
         self.spans: list[Span] = []
         """This rank's timeline in the last training step."""
 
@@ -98,7 +101,7 @@ class Trainer:
         self._engine.module.eval()
         for start in range(0, len(examples), stride):
             indices = np.arange(start, min(start + stride, len(examples)))
-            total += self._executor.run(self._batcher.rows(examples, indices, 0), None)
+            total += self._executor.run(self._validation_batcher.rows(examples, indices, 0), None)
         self._engine.module.train()
         self._engine.sum_over_replicas(total)
         self._engine.sum_over_pipeline(total)
