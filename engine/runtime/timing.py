@@ -26,8 +26,8 @@ from .world import World
 
 POINT_SECONDS = 0.25
 """The most time spent on repeats of one point."""
-LINEAR_SECONDS = 0.1
-"""Once a pass takes this long, its time is taken to be proportional to its tokens."""
+LINEAR_SECONDS = 0.4
+"""Once one repeat takes this long, time is taken to be proportional to tokens."""
 LAYERS_IN_A_ROW = 4
 
 Passes = tuple[float, float]
@@ -58,7 +58,7 @@ def time_model(
         host_lags = host_lags and passes[0] < launch[0]
         return passes
 
-    forward, backward = _curves(world, sizes, time_decoder)
+    forward, backward = _curves(world, sizes, time_decoder, LAYERS_IN_A_ROW)
 
     def both_kinds(forward: Any, backward: Any) -> tuple[Any, Any]:
         """Backward, kept and recomputed. Compiling both only to time them would double the wait."""
@@ -115,12 +115,14 @@ def _time_layers(
     return forward / count, backward / count
 
 
-def _curves(world: World, sizes: list[int], timed: Callable[[int], Passes]) -> Curves:
+def _curves(
+    world: World, sizes: list[int], timed: Callable[[int], Passes], count: int = 1
+) -> Curves:
     points: list[Passes] = []
     for index, tokens in enumerate(sizes):
         world.barrier()  # ranks that share a host slow each other, as they will in training
         point = None
-        if not points or sum(points[-1]) < LINEAR_SECONDS:
+        if not points or count * sum(points[-1]) < LINEAR_SECONDS:
             with suppress(*[torch.OutOfMemoryError] * bool(points)):
                 point = timed(tokens)
         if point is None:

@@ -21,6 +21,18 @@ STEP_PATIENCE = timedelta(minutes=30)
 """How long it waits for a transfer."""
 
 
+def _interface_towards(host: str) -> str | None:
+    """The network interface on the way to an IPv4 host."""
+    with socket.socket(type=socket.SOCK_DGRAM) as probe:
+        try:
+            probe.connect((host, 1))  # this looks up the route, and sends nothing
+        except OSError:
+            return None
+        own = probe.getsockname()[0]
+    interfaces = psutil.net_if_addrs().items()
+    return next((name for name, each in interfaces if own in (a.address for a in each)), None)
+
+
 class World:
     """Joins the ranks that a launcher started, or stands alone if there was none."""
 
@@ -40,6 +52,9 @@ class World:
         if one_machine:
             os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
             os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+        elif interface := _interface_towards(os.environ["MASTER_ADDR"]):
+            # gloo would go by this machine's name, which on Debian and Ubuntu means loopback.
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
         # With no device named here, NCCL opens a communicator, with a stream of its own, for each
         # pair of ranks when they first use it. Groups that nothing uses take no GPU memory.
         dist.init_process_group(

@@ -1,0 +1,36 @@
+"""Writes docs/options.md from engine/config.py: python docs/write_options.py"""
+
+from dataclasses import fields
+from pathlib import Path
+
+from engine.commands.arguments import default_of, describe
+from engine.config import LaunchOptions, PlanOptions
+
+INTRODUCTION = """# Options
+
+Give an option as a flag (`--lora_r 32`, or `--lora-r 32`), or as a line of a YAML file named by
+`--config` (`lora_r: 32`). Flags win over the file. A run's `resolved_config.yaml` is such a file.
+The Launch group belongs to `stagetune train`, and the Plan group to `stagetune plan`.
+
+This page is written by `python docs/write_options.py`.
+"""
+
+
+def page() -> str:
+    text, group = INTRODUCTION, None
+    for option in {
+        each.name: each for each in fields(LaunchOptions) + fields(PlanOptions)
+    }.values():
+        if option.metadata["group"] != group:
+            group = option.metadata["group"]
+            text += f"\n## {group}\n\n| Option | Takes | Default | Meaning |\n|---|---|---|---|\n"
+        default = default_of(option)
+        spelled = " ".join(default) if isinstance(default, list) else str(default).lower()
+        shown = "" if default is None else f"`{spelled}`"
+        text += f"| `{option.name}` | {describe(option.type)} | {shown} | "
+        text += f"{option.metadata['help']} |\n"
+    return text
+
+
+if __name__ == "__main__":
+    Path(__file__).with_name("options.md").write_text(page())
