@@ -90,10 +90,10 @@ class Footprint:
         warm_up = (self.workspace + self.kept) * any(chunk.num_layers for chunk in chunks)
         return pools + max(head, warm_up) + GRAPH_BYTES * (warm_up > 0)
 
-    def peak(self, chunks: Sequence[Chunk], working: int, linked: bool) -> int:
+    def beside_weights(self, chunks: Sequence[Chunk], working: int, linked: bool) -> int:
         transfers = linked * (len(chunks) + 1) * SENDS_PER_LINK * self.hidden
         loading = self.loading * any(chunk.num_layers for chunk in chunks)
-        return self.weights(chunks) + max(working + transfers, loading) + LIBRARY_BYTES
+        return max(working + transfers, loading) + LIBRARY_BYTES
 
     def _held(self, chunk: Chunk) -> int:
         """What a row in flight leaves in a chunk."""
@@ -104,4 +104,4 @@ class Footprint:
     def _workspace(self, chunk: Chunk) -> int:
         # The recomputed layers come first, so each reuses the room of one that kept.
         layers, recomputed, *_ = chunk
-        return self.workspace + self.kept * (recomputed == layers) if layers else 0
+        return self.workspace + (self.kept - self.least) * (recomputed == layers) if layers else 0

@@ -1,6 +1,8 @@
 """Searches for the fastest layout that fits."""
 
+import gc
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import accumulate
 from math import ceil
@@ -52,6 +54,19 @@ class Plan:
         return self.layers(chunk)[: self.chunks[chunk].num_recomputed]
 
 
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """The search makes millions of tuples and no cycles; collecting takes a third of its time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_collector_paused()
 def make_plan(workload: Workload, profile: Profile, request: Request) -> Plan:
     """The fastest layout that fits; if none does, the one that comes closest."""
     problem, counts = closest_fit(workload, profile, request)
@@ -106,6 +121,9 @@ def _screen(workload: Workload, profile: Profile, request: Request) -> list[Cand
     for problem in sorted(_problems(workload, profile, request, sizes), key=_ideal_seconds):
         if _ideal_seconds(problem) > cutoff:
             break
+        room = sum(cards[0].memory_bytes - cards[0].context_bytes for cards in problem.cards)
+        if room < problem.num_layers * workload.model.layer_bytes:
+            continue
         counts = _partition(problem, request)
         if problem.fits(counts):
             bounded.append((problem.least_seconds(counts), (problem, counts)))

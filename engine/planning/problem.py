@@ -94,24 +94,13 @@ class Problem:
         ]
         """Each stage's cards, one per replica. The slowest and the smallest of them count."""
         self._loads: dict[tuple[int, ...], Load] = {}
+        self._last_recomputed = [0] * self.num_stages
 
     def load(self, stage: int, counts: Counts) -> Load:
         """With `recompute` auto, the stage recomputes as few layers as let it fit."""
-        own = [(chunk, counts[chunk]) for chunk in self._chunks[stage]]
-        key = (stage, *(count for _, count in own))
+        key = (stage, *[counts[chunk] for chunk in self._chunks[stage]])
         if key not in self._loads:
-            total = sum(count for _, count in own)
-            low, high = {"none": (0, 0), "full": (total, total), "auto": (0, total)}[self.recompute]
-            load = self._load(stage, own, low)
-            if load.excess_bytes and low < high:
-                load = self._load(stage, own, high)
-                while high - low > 1 and not load.excess_bytes:
-                    middle = self._load(stage, own, (low + high) // 2)
-                    if middle.excess_bytes:
-                        low = (low + high) // 2
-                    else:
-                        load, high = middle, (low + high) // 2
-            self._loads[key] = load
+            self._loads[key] = self._least_recomputed(stage, key[1:])
         return self._loads[key]
 
     def loads(self, counts: Counts) -> list[Load]:
@@ -194,22 +183,42 @@ class Problem:
             )
         ]
 
-    def _load(self, stage: int, own: list[tuple[int, int]], num_recomputed: int) -> Load:
+    def _least_recomputed(self, stage: int, own: tuple[int, ...]) -> Load:
+        total = sum(own)
+        if self.recompute != "auto":
+            return self._load(stage, own, total if self.recompute == "full" else 0)
+        # Partitioners ask about neighbouring counts, so the last answer is close to this one.
+        count = min(total, self._last_recomputed[stage])
+        load = self._load(stage, own, count)
+        while count and not load.excess_bytes:
+            if (fewer := self._load(stage, own, count - 1)).excess_bytes:
+                break
+            load, count = fewer, count - 1
+        while count < total and load.excess_bytes:
+            count += 1
+            load = self._load(stage, own, count)
+        self._last_recomputed[stage] = count
+        return load
+
+    def _load(self, stage: int, own: tuple[int, ...], num_recomputed: int) -> Load:
         card, footprint, moments = self._memory[stage]
-        chunks = []
-        for chunk, count in own:  # the earlier chunk holds its rows longer, so it recomputes first
+        chunks, seconds = [], 0.0
+        # The earlier chunk holds its rows longer, so it recomputes first.
+        for chunk, count in zip(self._chunks[stage], own, strict=True):
             recomputed = min(count, num_recomputed)
             num_recomputed -= recomputed
             chunks.append(Chunk(count, recomputed, chunk == 0, chunk == self.num_chunks - 1))
-        seconds = sum(sum(_pass_seconds(chunk, self._seconds[stage][1])) for chunk in chunks)
+            seconds += sum(_pass_seconds(chunks[-1], self._seconds[stage][1]))
         if self.rows.graphs:
             working = footprint.replaying(chunks, moments)
         else:
             working = footprint.working(chunks, moments, self.rows.most_full)
-        tensors = footprint.peak(chunks, working, self.num_stages > 1)
+        weights = footprint.weights(chunks)
+        tensors = weights + footprint.beside_weights(chunks, working, self.num_stages > 1)
         peak = int(tensors * (1 + ALLOCATOR_SHARE)) + card.context_bytes
-        excess = max(0, peak - card.memory_bytes)
-        return Load(tuple(chunks), seconds, footprint.weights(chunks), tensors, peak, excess)
+        return Load(
+            tuple(chunks), seconds, weights, tensors, peak, max(0, peak - card.memory_bytes)
+        )
 
     def _update_seconds(self, counts: Counts) -> float:
         replicas = self.rows.num_replicas

@@ -145,20 +145,24 @@ def program(schedule: Schedule, num_micro_batches: int, num_frozen_chunks: int =
     return tuple(map(tuple, lists))
 
 
-@lru_cache(maxsize=1024)
 def in_flight(schedule: Schedule, most_micro_batches: int) -> list[set[tuple[int, ...]]]:
     """For each stage, its fullest moments: how many micro-batches each of its chunks then holds."""
-    depth = schedule.num_stages
-    count = most_micro_batches
-    if schedule.name != "gpipe":  # the others repeat themselves once they are full
-        count = min(count, 5 * depth)
-    chunks = [schedule.chunks_of(stage) for stage in range(depth)]
+    if schedule.name == "gpipe":
+        return _in_flight(schedule, most_micro_batches)
+    # The others repeat themselves once they are full.
+    return _in_flight(schedule, min(most_micro_batches, 5 * schedule.num_stages))
+
+
+@lru_cache(maxsize=1024)
+def _in_flight(schedule: Schedule, count: int) -> list[set[tuple[int, ...]]]:
+    chunks = [schedule.chunks_of(stage) for stage in range(schedule.num_stages)]
     seen: list[set[tuple[int, ...]]] = [set() for _ in chunks]
     held = [0] * len(schedule.placement)
     for work in schedule.passes(count):
         held[work.chunk] += -1 if work.backward else 1
-        stage = schedule.placement[work.chunk]
-        seen[stage].add(tuple(held[chunk] for chunk in chunks[stage]))
+        if not work.backward:
+            stage = schedule.placement[work.chunk]
+            seen[stage].add(tuple([held[chunk] for chunk in chunks[stage]]))
     return [_largest(moments) for moments in seen]
 
 
