@@ -28,7 +28,7 @@ class Options:
     """The options of `train`. They mean the same in every other command."""
 
     model_name_or_path: str | None = _option(
-        "Inputs", None, "A folder or a Hub name of a Llama model in safetensors.")
+        "Inputs", None, "A folder or a Hub name of a Llama model.")
     model_revision: str | None = _option(
         "Inputs", None, "The Hub branch, tag or commit of the model.")
     dataset_name: str | None = _option(
@@ -39,7 +39,8 @@ class Options:
         "Inputs", False, "Run tokenizer code that comes with the model.")
 
     quantization: Literal["nf4", "fp4", "int8", "none"] = _option(
-        "Weights", "nf4", "How the decoder layers' frozen matrices are stored.")
+        "Weights", "nf4", "How the decoder layers' frozen matrices are stored. A quantized "
+        "checkpoint keeps its own format.")
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = _option(
         "Weights", "auto", "The type of activations and matmuls. auto is bfloat16, or float16 "
         "where a card lacks it, or float32 on the CPU.")
@@ -80,8 +81,9 @@ class Options:
     micro_batch_tokens: int | Literal["auto"] = _option(
         "Step", "auto", "The most tokens in a micro-batch. A longer example runs alone.", least=1)
 
-    optim: Literal["adamw", "sgd"] = _option(
-        "Optimizer", "adamw", "The optimizer; sgd has no momentum.")
+    optim: Literal["adamw", "adamw_8bit", "sgd"] = _option(
+        "Optimizer", "adamw", "The optimizer. adamw_8bit keeps a quarter of adamw's state; sgd has "
+        "no momentum.")
     learning_rate: float = _option("Optimizer", 2e-4, "The peak learning rate.", least=0)
     lr_scheduler_type: LearningRateCurve = _option(
         "Optimizer", "cosine", "The learning rate's curve, as in transformers.")

@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig, get_scheduler
 from benchmarks.ranks import metrics
 from engine.data.micro_batches import dropout_keys
 from engine.kernels.dropout import dropout
-from engine.kernels.formats import bnb
+from engine.kernels.formats import AdamW8bit, bnb
 from engine.model.source import seeded
 
 
@@ -64,7 +64,7 @@ def train(
     ).train()
     rows = [json.loads(line) for line in dataset_name.read_text().splitlines()]
     parameters = [p for p in model.parameters() if p.requires_grad]
-    kind = {"sgd": torch.optim.SGD, "adamw": torch.optim.AdamW}[optim]
+    kind = {"sgd": torch.optim.SGD, "adamw": torch.optim.AdamW, "adamw_8bit": AdamW8bit}[optim]
     optimizer = kind(parameters, lr=learning_rate, weight_decay=weight_decay)
     scheduler = get_scheduler(lr_scheduler_type, optimizer, warmup_steps, max_steps)
     starts, lines = range(0, len(rows), batch_size), []

@@ -21,7 +21,7 @@ def llama(num_layers=32, hidden=4096, mlp=14336, vocabulary=128256, **changes):
         "layer_bytes": int(weights * 0.516),
         "adapter_weights": 16 * (9 * hidden + 2 * 1024 + 3 * mlp),
         "dropout": False,
-        "optimizer_states": 2,
+        "optimizer_bytes": 8,
     }
     return ModelShape(num_layers, hidden, mlp, vocabulary=vocabulary, **settings | changes)
 

@@ -40,6 +40,7 @@ OTHERS = {
     },
     "validation": STEPS | {"val_set_size": 5, "cuda_graphs": "full"},
     "steps": STEPS,
+    "adamw-8bit": STEPS | {"optim": "adamw_8bit", "learning_rate": 1e-4},
     "steps-graphs": STEPS | {"cuda_graphs": "full", "schedule": "gpipe"},
     "steps-graphs-replicas": STEPS | {"cuda_graphs": "full", "num_stages": 1},
 }
@@ -100,6 +101,10 @@ def test_eight_bit_gradients_point_the_way_of_the_exact_ones(runs, case):
 def test_later_steps_track_the_oracle(runs, case):
     """Graphs are replayed here on other rows and adapters than they were captured with."""
     oracle.assert_matches(runs[case], tolerance=5e-2, device="cuda", dtype="float32")
+
+
+def test_eight_bit_adamw_moves_as_the_oracles_does(runs):
+    assert oracle.update_cosine(runs["adamw-8bit"], device="cuda", dtype="float32") > 0.98
 
 
 def test_float32_matches_the_oracle(runs):

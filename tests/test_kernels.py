@@ -29,14 +29,14 @@ def seed():
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("name", ["nf4", "fp4", "int8"])
+@pytest.mark.parametrize("name", ["nf4", "fp4", "nf4-single", "fp4-single", "int8"])
 @pytest.mark.parametrize("shape", [(200, 576), (64, 64), (40, 72)])
 def test_expansion_equals_bitsandbytes(device, name, shape):
     weight = torch.randn(shape, device=device)
     if name == "int8":
         expected = bnb.int8_vectorwise_dequant(*bnb.int8_vectorwise_quant(weight.half())[:2])
     else:
-        stored = bnb.quantize_4bit(weight, compress_statistics=True, quant_type=name)
+        stored = bnb.quantize_4bit(weight, compress_statistics="-" not in name, quant_type=name[:3])
         expected = bnb.dequantize_4bit(*stored)
     parts = FORMATS[name].quantize(weight)
     found = Stack(name, shape[1], (shape[0],), (0,)).expand(parts, torch.float32)

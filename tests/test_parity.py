@@ -57,6 +57,10 @@ CASES |= {
         {"partition": "2,3", "optim": "adamw", "learning_rate": 1e-3, "weight_decay": 0.1}
         | {"lr_scheduler_type": "cosine", "warmup_steps": 2, "max_steps": 5},
     ),
+    "adamw-8bit": (
+        2,
+        {"partition": "2,3", "optim": "adamw_8bit", "learning_rate": 1e-3, "adapter": {"r": 32}},
+    ),
     "linear": (1, {"lr_scheduler_type": "linear", "warmup_steps": 1, "max_steps": 3}),
     "replicas": (2, {"num_stages": 1, "batch_size": 5, "max_steps": 3}),
     "2x2": (4, {"num_stages": 2, "schedule": "1f1b"}),

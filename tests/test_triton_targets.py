@@ -47,6 +47,7 @@ def test_kernels_fit_at_the_sizes_of_a_70b_model(target):
     parts = FORMATS["nf4"].quantize(torch.ones(64, 64))
     for out in (empty(256, width), empty(width, 256).T):
         triton_expand.expand(parts, out, (empty(rank, width), empty(256, rank)))
+    triton_expand.expand(FORMATS["fp4-single"].quantize(torch.ones(64, 64)), empty(64, 64), None)
     triton_loss.cross_entropy_(empty(16, 128256), empty(16, dtype=torch.int64), 1.0)
     sums = empty(width + 256, 64, dtype=torch.float32)
     triton_adapter.add_gradients(empty(256, width), empty(256, 64), empty(width, 64), sums)
@@ -59,7 +60,7 @@ def test_kernels_fit_at_the_sizes_of_a_70b_model(target):
         update = empty(256, 3 * rank), empty(256, 3 * rank).T
         triton_eight_bit.matmul(x, scales, weight, scales, update, empty(256, 256))
 
-    assert len(target.compiled) == 4 + 4 * (1 + target.has_fp8)
+    assert len(target.compiled) == 5 + 4 * (1 + target.has_fp8)
     for kernel in target.compiled:
         assert kernel.metadata.shared <= SHARED_BYTES, kernel.name
         if kernel.name == "matmul_kernel":  # on the 8-bit tensor cores, and fed ahead of use

@@ -20,7 +20,7 @@ from ..planning.device_map import read_max_memory
 from ..planning.planner import make_plan
 from ..planning.profiles import Profile, read_profile
 from ..planning.request import Request
-from ..planning.workload import ModelShape, Workload
+from ..planning.workload import OPTIMIZER_BYTES, ModelShape, Workload
 from ..reporting.plan import PlanReport
 
 
@@ -34,6 +34,7 @@ class Job:
             options.model_name_or_path, options.model_revision, options.trust_remote_code
         )
         self.architecture = Architecture(self.source.config, options.max_length)
+        self.quantization = self.architecture.quantization or options.quantization
         self.request = Request.read(options, self.architecture.parts(), num_gpus)
         self.adapters = Adapters(options, self.architecture)
         self.shape = self._shape(dtype)
@@ -67,13 +68,13 @@ class Job:
 
     def loader(self, device: torch.device, source: Source | None) -> Loader:
         """With no `source`, weights are random."""
-        formats = self.options.quantization, self.options.matmul
+        formats = self.quantization, self.options.matmul
         return Loader(self.architecture, self.adapters, source, *formats, device, self.dtype)
 
     def _shape(self, dtype: str) -> ModelShape:
         config, options = self.architecture.config, self.options
         matrices = [linear.weight.shape for linear in self.architecture.linears(0).values()]
-        stored = FORMATS[options.quantization].stored_bytes
+        stored = FORMATS[self.quantization].stored_bytes
         return ModelShape(
             num_layers=config.num_hidden_layers,
             hidden=config.hidden_size,
@@ -82,7 +83,7 @@ class Job:
             key_width=config.num_key_value_heads * config.head_dim,
             vocabulary=config.vocab_size,
             tied=config.tie_word_embeddings,
-            quantization=options.quantization,
+            quantization=self.quantization,
             dtype=dtype,
             matmul=options.matmul,
             layer_weights=sum(shape.numel() for shape in matrices),
@@ -90,7 +91,7 @@ class Job:
             adapter_weights=max(self.adapters.weights_per_layer),
             adapter_ranks=max(self.adapters.ranks_per_layer),
             dropout=self.adapters.config.lora_dropout > 0,
-            optimizer_states=2 if options.optim == "adamw" else 0,
+            optimizer_bytes=OPTIMIZER_BYTES[options.optim],
         )
 
     def _facts(self) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from ..config import LaunchOptions, Options, PlanOptions
-from ..errors import UserError
+from ..errors import UserError, first_line
 from .arguments import parse
 
 USAGE = """usage: stagetune COMMAND [options]
@@ -19,6 +19,10 @@ USAGE = """usage: stagetune COMMAND [options]
   plan    show the layout, memory and speed for some cards, with no GPU
 
 stagetune COMMAND --help lists the options."""
+_OUT_OF_MEMORY = (
+    "{}\nIf no other program has taken the memory, the plan was too hopeful: try --recompute full, "
+    "--cuda_graphs none or a smaller --micro_batch_tokens."
+)
 
 
 def main() -> None:
@@ -70,9 +74,12 @@ def train_rank(*runs: Sequence[str]) -> NoReturn:
         status = error.exit_status
     except KeyboardInterrupt:
         status = 130
-    except Exception:
-        traceback.print_exc()
+    except Exception as error:
         status = 1
+        if type(error).__name__ == "OutOfMemoryError":  # torch may not have been imported yet
+            _report(_OUT_OF_MEMORY.format(first_line(error)))
+        else:
+            traceback.print_exc()
     # Tearing down a process group can wait for ever on a rank that is gone.
     sys.stdout.flush()
     sys.stderr.flush()
@@ -114,5 +121,5 @@ def _prepare_libraries() -> None:
     os.environ["DS_ACCELERATOR"] = "cuda" if torch.cuda.is_available() else "cpu"
 
 
-def _report(error: UserError) -> None:
+def _report(error: UserError | str) -> None:
     print(f"error: {error}", file=sys.stderr, flush=True)

@@ -16,7 +16,7 @@ from ..planning.planner import closest_fit
 from ..reporting import timeline
 from ..reporting.metrics import StepRecord, training_line, validation_line
 from ..reporting.plan import PlanReport
-from ..reporting.progress import StepProgress, open_console
+from ..reporting.progress import StepProgress, open_console, working
 from ..runtime.measure import measure, survey
 from ..runtime.trainer import Trainer
 from ..runtime.world import World
@@ -57,12 +57,15 @@ def train(options: Options, rows: Rows, world: World, console: Console) -> None:
     assert job.data
     dataset, steps = job.data
 
-    report = _plan(job, world)
+    with working(console, "Timing a layer, and planning"):
+        report = _plan(job, world)
     report.show(console)
     if limit := job.memory_limits[world.rank]:
         world.limit_memory(limit - report.profile.cards[world.rank].context_bytes)
     loader = job.loader(world.device, None if options.random_weights else job.source)
-    trainer = Trainer(world, loader, report.plan, report.profile, steps, options)
+    num_layers = sum(chunk.num_layers for chunk in report.plan.loads[0].chunks)
+    with working(console, "Loading", num_layers or None) as loader.after_layer:
+        trainer = Trainer(world, loader, report.plan, report.profile, steps, options)
 
     with closing(folder) if folder else nullcontext():
         with world.agreeing():

@@ -16,6 +16,7 @@ sys.modules["kernels"] = None  # type: ignore[assignment]
 logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
 try:
     from bitsandbytes import functional as bnb
+    from bitsandbytes.optim import AdamW8bit as AdamW8bit
 finally:
     del sys.modules["kernels"]
     if _hub_kernels is not None:
@@ -36,6 +37,13 @@ class Format(ABC):
     def quantize(self, weight: Tensor) -> list[Tensor]:
         """The tensors that stand for `weight`."""
 
+    def restore(self, stored: dict[str, Tensor], shape: torch.Size) -> list[Tensor]:
+        """The same from a quantized checkpoint's tensors, named from their linear layer on.
+
+        Raises KeyError or ValueError if they are not in this format.
+        """
+        raise ValueError("no checkpoint is quantized in this format")
+
     @abstractmethod
     def expand(self, parts: Sequence[Tensor], out: Tensor) -> None:
         """Write the matrix into `out`, without Triton."""
@@ -46,35 +54,56 @@ class Format(ABC):
 
 
 class FourBit(Format):
-    """bitsandbytes' NF4 or FP4 with double quantization.
+    """bitsandbytes' NF4 or FP4.
 
-    The parts are the packed codes, an 8-bit scale per block, a float scale per group, and a table
-    that holds the 256 scale levels, then the 16 value levels, then the scales' offset.
+    With double quantization, the parts are the packed codes, an 8-bit scale per block, a float
+    scale per group, and a table that holds the 256 scale levels, then the 16 value levels, then the
+    scales' offset. Without, they are the codes, a float scale per block, and the value levels.
     """
 
-    num_parts = 4
-
-    def __init__(self, name: str) -> None:
-        self.name = name
+    def __init__(self, name: str, double: bool) -> None:
+        self.name, self.double, self.num_parts = name, double, 3 + double
 
     def quantize(self, weight: Tensor) -> list[Tensor]:
-        packed, state = bnb.quantize_4bit(
-            weight, blocksize=BLOCK, compress_statistics=True, quant_type=self.name
+        return self._parts(
+            *bnb.quantize_4bit(
+                weight, blocksize=BLOCK, compress_statistics=self.double, quant_type=self.name
+            )
         )
-        table = torch.cat([state.state2.code, state.code, state.offset.reshape(1)])
-        return [packed, state.absmax, state.state2.absmax, table]
+
+    def restore(self, stored: dict[str, Tensor], shape: torch.Size) -> list[Tensor]:
+        packed = stored["weight"]
+        extras = {name: tensor for name, tensor in stored.items() if name.startswith("weight.")}
+        state = bnb.QuantState.from_dict(extras, packed.device)
+        found = (
+            state.quant_type,
+            state.shape,
+            state.blocksize,
+            state.nested and state.state2.blocksize,
+        )
+        if found != (self.name, shape, BLOCK, self.double and GROUP):
+            raise ValueError(f"its type, shape, block and group are {found}")
+        return self._parts(packed.view(torch.uint8).view(-1, 1), state)
 
     def expand(self, parts: Sequence[Tensor], out: Tensor) -> None:
-        packed, scales, group_scales, table = parts
+        packed, scales, *rest = parts
         ops = torch.ops.bitsandbytes
-        absmax = ops.dequantize_blockwise(scales, group_scales, table[:256], GROUP, torch.float32)
-        out.copy_(
-            ops.dequantize_4bit(packed, absmax + table[-1], BLOCK, self.name, out.shape, out.dtype)
-        )
+        if self.double:
+            groups, table = rest
+            scales = ops.dequantize_blockwise(scales, groups, table[:256], GROUP, torch.float32)
+            scales += table[-1]
+        out.copy_(ops.dequantize_4bit(packed, scales, BLOCK, self.name, out.shape, out.dtype))
 
     def stored_bytes(self, rows: int, columns: int, dtype: torch.dtype) -> int:
         blocks = ceil(rows * columns / BLOCK)
-        return ceil(rows * columns / 2) + blocks + 4 * ceil(blocks / GROUP) + 4 * (256 + 16 + 1)
+        scales = blocks + 4 * (ceil(blocks / GROUP) + 256 + 1) if self.double else 4 * blocks
+        return ceil(rows * columns / 2) + scales + 4 * 16
+
+    def _parts(self, packed: Tensor, state: bnb.QuantState) -> list[Tensor]:
+        if not self.double:
+            return [packed, state.absmax.float(), state.code.float()]
+        table = torch.cat([state.state2.code, state.code, state.offset.reshape(1)])
+        return [packed, state.absmax, state.state2.absmax, table]
 
 
 class Int8(Format):
@@ -85,6 +114,12 @@ class Int8(Format):
     def quantize(self, weight: Tensor) -> list[Tensor]:
         values, row_max, _ = bnb.int8_vectorwise_quant(weight.to(torch.float16))
         return [values, row_max]
+
+    def restore(self, stored: dict[str, Tensor], shape: torch.Size) -> list[Tensor]:
+        values, row_max = stored["weight"], stored["SCB"]
+        if (values.dtype, values.shape) != (torch.int8, shape) or stored.get("weight_format"):
+            raise ValueError("it is not int8 of that shape, row by row")
+        return [values, row_max.float()]
 
     def expand(self, parts: Sequence[Tensor], out: Tensor) -> None:
         values, row_max = parts
@@ -110,8 +145,10 @@ class Plain(Format):
 
 
 FORMATS: dict[str, Format] = {
-    "nf4": FourBit("nf4"),
-    "fp4": FourBit("fp4"),
+    "nf4": FourBit("nf4", double=True),
+    "fp4": FourBit("fp4", double=True),
+    "nf4-single": FourBit("nf4", double=False),
+    "fp4-single": FourBit("fp4", double=False),
     "int8": Int8(),
     "none": Plain(),
 }

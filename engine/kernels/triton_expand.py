@@ -18,14 +18,17 @@ def stored_tile(  # type: ignore[no-untyped-def]
     parts, rows, inside, block, COLUMNS: tl.constexpr, BLOCK: tl.constexpr, GROUP: tl.constexpr
 ):
     """One block of each of `rows`, in float32. A format is told by its number of parts."""
-    if len(parts) == 4:
-        values, scales, group_scales, table = parts
+    if len(parts) >= 3:
+        values, table = parts[0], parts[len(parts) - 1]
         index = rows * (COLUMNS // BLOCK) + block
-        level = tl.load(table + tl.load(scales + index, inside, 0).to(tl.int32))
-        scale = level * tl.load(group_scales + index // GROUP, inside) + tl.load(table + 272)
+        scale = tl.load(parts[1] + index, inside, 0)
+        if len(parts) == 4:
+            level = tl.load(table + scale.to(tl.int32))
+            scale = level * tl.load(parts[2] + index // GROUP, inside) + tl.load(table + 272)
+            table += 256
         pairs = index[:, None] * (BLOCK // 2) + tl.arange(0, BLOCK // 2)[None, :]
         packed = tl.load(values + pairs, inside[:, None], 0).to(tl.int32)
-        levels = (table + 256 + tl.interleave(packed >> 4, packed & 15)).to(tl.int64)
+        levels = (table + tl.interleave(packed >> 4, packed & 15)).to(tl.int64)
         # A plain tl.load would shuffle the tile through shared memory to suit this gather.
         tile = scale[:, None] * tl.inline_asm_elementwise(
             "ld.global.nc.f32 $0, [$1];", "=f,l", [levels], tl.float32, True, 1

@@ -1,6 +1,7 @@
 """The stock model without weights, and where its parts are."""
 
 from copy import deepcopy
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -26,6 +27,8 @@ class Architecture:
     def __init__(self, config: PreTrainedConfig, max_length: int) -> None:
         _check_supported(config, max_length)
         self.max_length = max_length
+        self.quantization = _stored_format(getattr(config, "quantization_config", None) or {})
+        """The format of a checkpoint that is already quantized."""
         with torch.device("meta"):
             self.skeleton = AutoModelForCausalLM.from_config(
                 deepcopy(config), attn_implementation=ATTENTION
@@ -65,15 +68,24 @@ class Architecture:
         return torch.cat(rotary(torch.empty(0, dtype=dtype, device=device), positions))
 
 
+def _stored_format(settings: dict[str, Any]) -> str | None:
+    if not settings:
+        return None
+    if (method := settings.get("quant_method", "bitsandbytes")) != "bitsandbytes":
+        raise UserError(
+            f"model_name_or_path: this checkpoint is quantized with {method}, and only "
+            "bitsandbytes is supported. Name its 16-bit original, which is quantized as it loads."
+        )
+    if not settings.get("load_in_4bit"):
+        return "int8"
+    name = "nf4" if settings.get("bnb_4bit_quant_type") == "nf4" else "fp4"
+    return name if settings.get("bnb_4bit_use_double_quant") else f"{name}-single"
+
+
 def _check_supported(config: PreTrainedConfig, max_length: int) -> None:
     if config.model_type != "llama":
         raise UserError(
             f"model_name_or_path: this is a {config.model_type!r} model; only 'llama' is supported."
-        )
-    if getattr(config, "quantization_config", None):
-        raise UserError(
-            "model_name_or_path: this checkpoint is already quantized. Name its 16-bit original, "
-            "which is quantized as it loads."
         )
     if config.attention_dropout:
         raise UserError("model_name_or_path: attention_dropout in config.json must be 0.")

@@ -9,7 +9,6 @@ from torch.nn import functional
 
 from ..kernels import eight_bit
 from ..kernels.dropout import dropout
-from ..kernels.formats import FORMATS
 from ..kernels.matmul import Precision, lora_matmul
 from ..kernels.stacks import Stack
 
@@ -49,29 +48,21 @@ class StackedLinear(nn.Module):
 
     def __init__(
         self,
-        format_name: str,
-        weights: Sequence[Tensor],
+        stack: Stack,
+        parts: Sequence[Tensor],
         bias: Tensor | None,
-        adapters: Sequence[Lora | None],
+        adapters: Sequence[Lora],
         dropout: Dropout,
         matmuls: tuple[str, str],
+        dtype: torch.dtype,
     ) -> None:
         super().__init__()
-        first = weights[0]
-        self.stack = Stack(
-            format_name,
-            first.shape[1],
-            tuple(len(weight) for weight in weights),
-            tuple(len(lora.a) if lora else 0 for lora in adapters),
-        )
+        self.stack = stack
         self.dropout = dropout
-        self.adapters = nn.ModuleList(lora for lora in adapters if lora)
+        self.adapters = nn.ModuleList(adapters)
         self.register_buffer("bias", bias, persistent=False)
-        self.outputs: list[Tensor | None] = [None] * len(weights)
+        self.outputs: list[Tensor | None] = [None] * len(stack.widths)
 
-        if format_name == "none":
-            weights = [torch.cat(list(weights))]
-        parts = [part for weight in weights for part in FORMATS[format_name].quantize(weight)]
         self.part_names = tuple(f"part_{index}" for index in range(len(parts)))
         for name, part in zip(self.part_names, parts, strict=True):
             self.register_buffer(name, part, persistent=False)
@@ -80,7 +71,7 @@ class StackedLinear(nn.Module):
         for name, matmul in zip(("scales", "scales_back"), self.matmuls, strict=True):
             scales = None
             if matmul != "exact":
-                weight = self.stack.expand(parts, first.dtype)
+                weight = self.stack.expand(parts, dtype)
                 scales = eight_bit.row_scales(weight if name == "scales" else weight.T, matmul)
                 del weight
             self.register_buffer(name, scales, persistent=False)

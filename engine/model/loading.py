@@ -1,5 +1,6 @@
 """Gives the skeleton's parts their weights, one part at a time."""
 
+from collections.abc import Callable
 from copy import deepcopy
 from functools import cached_property
 from typing import Any
@@ -7,6 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..errors import UserError
+from ..kernels.formats import FORMATS
+from ..kernels.stacks import Stack
 from .adapters import Adapters
 from .architecture import SENSITIVE_TO_FP8, Architecture
 from .linear import Dropout, Lora, Sibling, StackedLinear
@@ -29,6 +33,7 @@ class Loader:
         self.architecture, self.adapters, self.source = architecture, adapters, source
         self.quantization, self.matmul = quantization, matmul
         self.device, self.dtype = device, dtype
+        self.after_layer: Callable[[], None] = lambda: None
         self._tables: dict[str, Tensor] = {}
 
     @cached_property
@@ -53,7 +58,9 @@ class Loader:
             for member, path in enumerate(paths):
                 module = Sibling(stacked, member) if member else stacked
                 layer.set_submodule(path.removeprefix(f"{prefix}."), module)
-        return self._fill(layer, prefix)
+        self._fill(layer, prefix)
+        self.after_layer()
+        return layer
 
     def table(self, path: str) -> Tensor:
         """The embedding's or the head's matrix. Tied ones are a single tensor on a rank."""
@@ -68,16 +75,44 @@ class Loader:
         return self._tables[name]
 
     def _stacked(self, paths: list[str], dropout: Dropout) -> StackedLinear:
-        has_bias = self.architecture.part(paths[0]).bias is not None
+        linears: list[Any] = list(map(self.architecture.part, paths))
+        adapters = list(map(self._lora, paths))
+        stack = Stack(
+            self.quantization,
+            linears[0].in_features,
+            tuple(linear.out_features for linear in linears),
+            tuple(len(lora.a) if lora else 0 for lora in adapters),
+        )
+        parts = [part for path in paths for part in self._stored(path)]
+        has_bias = linears[0].bias is not None
         sensitive = self.matmul == "fp8" and paths[0].endswith(SENSITIVE_TO_FP8)
         return StackedLinear(
-            self.quantization,
-            [self._read(f"{path}.weight") for path in paths],
+            stack,
+            [torch.cat(parts)] if self.quantization == "none" else parts,
             torch.cat([self._read(f"{path}.bias") for path in paths]) if has_bias else None,
-            [self._lora(path) for path in paths],
+            [lora for lora in adapters if lora],
             dropout,
             ("exact" if sensitive else self.matmul, self.matmul),
+            self.dtype,
         )
+
+    def _stored(self, path: str) -> list[Tensor]:
+        """A linear layer's matrix in its format: quantized now, or as the checkpoint has it."""
+        weight_format, source = FORMATS[self.quantization], self.source
+        if not source or not self.architecture.quantization:
+            return weight_format.quantize(self._read(f"{path}.weight"))
+        stored = {
+            name.removeprefix(f"{path}."): source.read(name).to(self.device, copy=True)
+            for name in source.shards
+            if name.startswith(f"{path}.")
+        }
+        try:
+            return weight_format.restore(stored, self._shape(f"{path}.weight"))
+        except (KeyError, ValueError) as error:
+            raise UserError(
+                f"{path} in {source.name} is not {self.quantization}, as its config.json says "
+                f"({error}). Name the model's 16-bit original, which is quantized as it loads."
+            ) from None
 
     def _lora(self, path: str) -> Lora | None:
         if path not in self.adapters.targets:
@@ -98,8 +133,11 @@ class Loader:
                 setattr(module.get_submodule(owner), attribute, frozen)
         return module
 
+    def _shape(self, name: str) -> torch.Size:
+        return torch.Size(self.architecture.skeleton.get_parameter(name).shape)
+
     def _read(self, name: str) -> Tensor:
-        shape = self.architecture.skeleton.get_parameter(name).shape
+        shape = self._shape(name)
         if self.source:
             # A copy, so that no weight keeps its file mapped.
             return self.source.read(name, shape).to(self.device, self.dtype, copy=True)

@@ -2,10 +2,11 @@
 
 import json
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
+from pickle import UnpicklingError
 from typing import Any
 
 import torch
@@ -70,19 +71,22 @@ class Source:
     @cached_property
     def shards(self) -> dict[str, str]:
         """The file of each stored tensor."""
-        if index := self.find("model.safetensors.index.json"):
-            with self._reading(index.name):
-                return dict(json.loads(index.read_bytes())["weight_map"])
-        with self._open("model.safetensors") as shard:
-            return dict.fromkeys(shard.keys(), "model.safetensors")
+        for filename in ("model.safetensors", "pytorch_model.bin"):
+            if index := self.find(f"{filename}.index.json"):
+                with self._reading(index.name):
+                    return dict(json.loads(index.read_bytes())["weight_map"])
+            if self.find(filename):
+                with self._open(filename) as (names, _):
+                    return dict.fromkeys(names, filename)
+        raise UserError(f"model_name_or_path: {self._lacks('model.safetensors')}.")
 
-    def read(self, name: str, shape: torch.Size) -> Tensor:
+    def read(self, name: str, shape: torch.Size | None = None) -> Tensor:
         """One tensor. Its file is mapped for this read alone, so host memory stays flat."""
         if name not in self.shards:
             raise UserError(f"The weights of {self.name} lack the tensor {name}.")
-        with self._open(self.shards[name]) as shard:
-            tensor: Tensor = shard.get_tensor(name)
-        if tensor.shape != shape:
+        with self._open(self.shards[name]) as (_, get):
+            tensor = get(name)
+        if shape is not None and tensor.shape != shape:
             raise UserError(
                 f"{name} in {self.name} has shape {tuple(tensor.shape)}, "
                 f"but its config.json implies {tuple(shape)}."
@@ -97,15 +101,24 @@ class Source:
         )
 
     @contextmanager
-    def _open(self, filename: str) -> Iterator[Any]:
+    def _open(self, filename: str) -> Iterator[tuple[Iterable[str], Callable[[str], Tensor]]]:
+        """The names in a file of weights, and what reads one of them."""
         path = self.find(filename)
         if path is None:
-            raise UserError(f"{self._lacks(filename)}. Weights must be in safetensors.")
+            raise UserError(f"model_name_or_path: {self._lacks(filename)}.")
         try:
-            with safe_open(path, "pt") as shard:
-                yield shard
-        except SafetensorError as error:
-            raise UserError(f"{filename} of {self.name} is damaged: {error}") from None
+            if filename.endswith(".safetensors"):
+                with safe_open(path, "pt") as shard:
+                    yield shard.keys(), shard.get_tensor
+            else:
+                tensors = torch.load(path, "cpu", weights_only=True, mmap=True)
+                yield tensors, tensors.__getitem__
+        except UnpicklingError:
+            raise UserError(
+                f"{filename} of {self.name} holds more than tensors, so it is not safe to read."
+            ) from None
+        except (SafetensorError, OSError, RuntimeError, KeyError) as error:
+            raise UserError(f"{filename} of {self.name} is damaged: {first_line(error)}") from None
 
     @contextmanager
     def _reading(self, what: str) -> Iterator[None]:

@@ -9,7 +9,7 @@ from .planner import Plan, closest_fit, replay
 from .profiles import Profile
 from .request import Request
 from .schedules import CHUNKS_PER_STAGE
-from .workload import Workload
+from .workload import OPTIMIZER_BYTES, Workload
 
 GIB = 2**30
 NF4_BYTES_PER_WEIGHT = 0.516
@@ -42,6 +42,9 @@ def why_not_fit(plan: Plan, workload: Workload, profile: Profile, request: Reque
     halves = (2**power for power in range((workload.longest - 1).bit_length() - 1, 5, -1))
     if length := next((length for length in halves if fits(cut(length))), None):
         cures.append(f"max_length {length}")
+    lean = replace(model, optimizer_bytes=OPTIMIZER_BYTES["adamw_8bit"])
+    if model.optimizer_bytes > lean.optimizer_bytes and fits(replace(workload, model=lean)):
+        cures.append("optim adamw_8bit")
     for divisor, words in ((2, "half"), (4, "a quarter of")):
         smaller = replace(model, adapter_weights=model.adapter_weights // divisor)
         if fits(replace(workload, model=smaller)):

@@ -48,7 +48,7 @@ class Footprint:
         self.hidden = hidden
         self.least = hidden + model.adapter_ranks * tokens * value
         """What a recomputed layer keeps: its input, and the adapters' narrow products."""
-        self.layer = model.layer_bytes + model.adapter_weights * 4 * (2 + model.optimizer_states)
+        self.layer = model.layer_bytes + int(model.adapter_weights * (8 + model.optimizer_bytes))
         """A layer's weights, adapters, gradients and optimizer state."""
         self.loading = 2 * stacked
         if fast:  # the input, and the outputs of matmuls and attention

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from math import log2
 
+OPTIMIZER_BYTES = {"adamw": 8, "adamw_8bit": 2.04, "sgd": 0}
+
 
 @dataclass(frozen=True)
 class ModelShape:
@@ -27,8 +29,8 @@ class ModelShape:
     adapter_ranks: int
     """The sum of their ranks."""
     dropout: bool
-    optimizer_states: int
-    """The float32 values that the optimizer keeps for each trainable one."""
+    optimizer_bytes: float
+    """What the optimizer keeps for each trainable value."""
 
     @property
     def value_bytes(self) -> int:

@@ -90,6 +90,11 @@ class PlanReport:
                 for stage, line in enumerate(lines):
                     console.print(f"stage {stage:<3} {line}")
                 console.print(timeline.LEGEND, style="dim")
+        if slow := {card.name for card in self.profile.cards if not card.fast} - {"cpu"}:
+            console.print(
+                f"\nLayers run as plain torch on {', '.join(sorted(slow))}: the fast path needs "
+                "Triton, a card from Ampere on, and a 16-bit dtype."
+            )
         if self.advice:
             console.print(f"\n{self.advice}", style="yellow")
 

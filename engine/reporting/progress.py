@@ -2,11 +2,14 @@
 
 import statistics
 from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from datetime import timedelta
+from functools import partial
 from typing import Self
 
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 from .metrics import StepRecord
 
@@ -14,6 +17,17 @@ from .metrics import StepRecord
 def open_console(quiet: bool = False) -> Console:
     """A console that prints users' text as it is."""
     return Console(quiet=quiet, markup=False, emoji=False, highlight=False, soft_wrap=True)
+
+
+@contextmanager
+def working(console: Console, words: str, total: int | None = None) -> Iterator[Callable[[], None]]:
+    """A bar that a terminal shows meanwhile. Calling what this yields advances it."""
+    if not console.is_terminal or console.quiet:
+        yield lambda: None
+        return
+    columns = (TextColumn(words), BarColumn(bar_width=14), TimeElapsedColumn())
+    with Progress(*columns, console=console, transient=True) as bar:
+        yield partial(bar.advance, bar.add_task("", total=total))
 
 
 class StepProgress:

@@ -1,7 +1,8 @@
 """From summed gradients to an update: token weighting, loss scaling, clipping, learning rate."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 from torch.optim import SGD, AdamW, Optimizer
 
 from ..config import Options, count_or_share
+from ..kernels.formats import AdamW8bit
 from .pipeline import Engine
 
 GROWTH_STEPS = 200
@@ -29,8 +31,14 @@ def make_optimizer(parameters: Sequence[nn.Parameter], options: Options) -> Opti
     """None on a stage with nothing to train."""
     if not parameters:
         return None
-    kind = AdamW if options.optim == "adamw" else SGD
-    return kind(parameters, lr=options.learning_rate, weight_decay=options.weight_decay, fused=True)
+    kinds: dict[str, Callable[..., Optimizer]] = {
+        "adamw": partial(AdamW, fused=True),
+        "adamw_8bit": AdamW8bit,
+        "sgd": partial(SGD, fused=True),
+    }
+    return kinds[options.optim](
+        parameters, lr=options.learning_rate, weight_decay=options.weight_decay
+    )
 
 
 def learning_rate(options: Options, step: int, num_steps: int) -> float:

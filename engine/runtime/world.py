@@ -1,6 +1,7 @@
 """This process among the ranks: its device, and how they agree on things."""
 
 import os
+import re
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,6 +20,17 @@ PATIENCE = timedelta(hours=24)
 """How long a rank waits for one that downloads, tokenises or loads. A dead one is seen at once."""
 STEP_PATIENCE = timedelta(minutes=30)
 """How long it waits for a transfer."""
+
+
+def check_build(capability: tuple[int, int], architectures: list[str]) -> None:
+    """Refuses a card that is older than all that torch was built for, such as sm_75."""
+    built = [int(found[1]) for name in architectures if (found := re.match(r"sm_(\d+)", name))]
+    if 10 * capability[0] + capability[1] < min(built, default=0):
+        raise UserError(
+            "This build of torch has no kernels for a card of compute capability "
+            f"{capability[0]}.{capability[1]}. The CUDA 12.6 build has: pip install "
+            "--force-reinstall torch==2.13.0 --index-url https://download.pytorch.org/whl/cu126"
+        )
 
 
 def _interface_towards(host: str) -> str | None:
@@ -72,6 +84,7 @@ class World:
                 if self.local_rank >= (count := torch.cuda.device_count()):
                     raise UserError(f"num_gpus is {self.local_size}, but {count} GPUs are visible.")
                 torch.cuda.set_device(self.device)
+                check_build(torch.cuda.get_device_capability(), torch.cuda.get_arch_list())
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value, on every rank."""
