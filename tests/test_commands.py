@@ -118,6 +118,7 @@ def run(options, tmp_path_factory):
     """A finished run on two stages, under DeepSpeed's launcher, started outside the repository."""
     folder = tmp_path_factory.mktemp("run")
     given = options | {"output_dir": folder / "out", "partition": "3,2", "schedule": "1f1b"}
+    given["max_memory"] = "900TiB"
     result = launch(*deepspeed(), *flags(given), "--trace", "traces/step.json", cwd=folder)
     return SimpleNamespace(
         options=given,
@@ -139,6 +140,10 @@ def test_deepspeed_trains_like_the_oracle(run):
         "profile.json",
         "resolved_config.yaml",
     }
+
+
+def test_max_memory_does_not_make_a_real_card_larger(run):
+    assert all(d["memory_bytes"] < psutil.virtual_memory().total for d in run.plan["devices"])
 
 
 def test_one_rank_prints_plain_lines_into_a_pipe(run):
@@ -344,6 +349,7 @@ def test_a_plan_that_does_not_fit_says_what_would(stagetune, llama_7b):
 
 def test_plan_replays_the_profile_of_a_run(stagetune, run):
     given = [*flags(run.options), "--profile", run.folder / "profile.json", "--json"]
+    given = [flag for flag in given if "max_memory" not in str(flag)]
     assert json.loads(stagetune("plan", *given).out) == run.plan
     assert run.plan["timings"] == "measured"
     three = json.loads(stagetune("plan", *given, "--gpus=3xcpu", "--partition=2,2,1").out)

@@ -62,6 +62,7 @@ def test_a_map_that_no_pipeline_can_follow_is_told_why(value, message):
         ("22GiB", [22 * GIB] * 2),
         ("22 GB, 10000MiB", [22 * 10**9, 10000 * 2**20]),
         ("{0: '10GiB', 'cpu': '30GiB'}", [10 * GIB, None]),
+        ('{0:"10GiB",1:"20GiB"}', [10 * GIB, 20 * GIB]),
         ({"cuda:1": 8 * GIB}, [None, 8 * GIB]),
     ],
 )

@@ -38,6 +38,12 @@ def test_buckets_waste_little_and_never_overtake_a_longer_row(tokens):
     assert bucket == padded(bucket, 16, True)
 
 
+@given(steps)
+def test_layers_are_timed_on_examples_that_the_model_can_take(lengths):
+    each = tuple(lengths)
+    assert 0 < Workload(llama(), each, each, each, max(each), min(each)).example_tokens <= max(each)
+
+
 @given(steps, targets)
 def test_there_are_few_more_rows_than_the_tokens_need(lengths, target):
     (rows,) = pack(lengths, target, 1, 15_000)

@@ -167,6 +167,12 @@ def test_a_saved_profile_reads_back_and_suits_only_its_own_layers(tmp_path):
         saved.for_model(replace(profile.model, quantization="int8"))
 
 
+def test_a_profile_of_one_card_gains_a_link_and_nccl_on_several():
+    _, alone = job(llama(), "rtx3090")
+    alone = replace(alone, link=replace(alone.link, bytes_per_second=1e12))
+    assert catalogue.on_cards(alone, ["rtx3090"] * 2) == job(llama(), "2xrtx3090")[1]
+
+
 def test_cards_are_found_by_the_names_that_people_and_drivers_use():
     assert catalogue.card_names("2x RTX 3090, t4") == ["rtx3090", "rtx3090", "t4"]
     assert catalogue.short_name("NVIDIA GeForce RTX 3090 Ti") == "rtx3090ti"

@@ -1,7 +1,6 @@
 """`plan`: the layout for some cards, from the model's config.json alone."""
 
 import json
-from dataclasses import replace
 
 import torch
 
@@ -30,10 +29,10 @@ def run(options: PlanOptions) -> None:
     job = Job(options, len(names), dtype, rows)
     profile = job.saved_profile or catalogue.estimate(names, job.workload)
     if job.saved_profile and options.gpus:
-        by_name = {card.name: card for card in profile.cards}
-        if unknown := set(names) - by_name.keys():
-            raise UserError(f"gpus: the profile has no {unknown.pop()}, only {', '.join(by_name)}.")
-        profile = replace(profile, cards=tuple(by_name[name] for name in names))
+        profile = catalogue.on_cards(profile, names)
+    if not options.gpus and not saved:  # one name may come in several sizes
+        local = map(torch.cuda.get_device_properties, range(len(names)))
+        profile = profile.with_memory([card.total_memory for card in local])
     report = job.plan(profile.with_memory(job.memory_limits))
 
     if options.trace:

@@ -124,7 +124,11 @@ def _complete(options: Options) -> Options:
 
 def _plan(job: Job, world: World) -> PlanReport:
     """Rank 0 plans for all. A job that cannot fit is refused before anything is timed."""
-    profile = survey(world, job.shape).with_memory(job.memory_limits)
+    profile = survey(world, job.shape)
+    limits = zip(job.memory_limits, profile.cards, strict=True)  # a limit makes no card larger
+    profile = profile.with_memory(
+        [limit and min(limit, card.memory_bytes) for limit, card in limits]
+    )
     with world.agreeing():
         problem, counts = closest_fit(job.workload, profile, job.request)
     if world.share(problem.fits(counts)):

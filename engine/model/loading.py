@@ -65,13 +65,15 @@ class Loader:
     def table(self, path: str) -> Tensor:
         """The embedding's or the head's matrix. Tied ones are a single tensor on a rank."""
         name = f"{path}.weight"
-        if self.architecture.config.tie_word_embeddings:
+        if tied := self.architecture.config.tie_word_embeddings:
             twins = (f"{self.architecture.embedding}.weight", f"{self.architecture.head}.weight")
             stored = [twin for twin in twins if self.source and twin in self.source.shards]
             if name not in stored:
                 name = (stored or twins)[0]
         if name not in self._tables:
-            self._tables[name] = self._read(name)
+            table = self._read(name)  # a tied checkpoint may store the same matrix twice
+            same = (other for other in self._tables.values() if tied and other.equal(table))
+            self._tables[name] = next(same, table)
         return self._tables[name]
 
     def _stacked(self, paths: list[str], dropout: Dropout) -> StackedLinear:

@@ -6,7 +6,8 @@ share of its peak that such a card is expected to sustain, so their timings are 
 
 import difflib
 import re
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 
 from ..errors import UserError
 from .profiles import Card, Link, Profile, Timings
@@ -42,6 +43,7 @@ CARDS = {
     "l40s": Spec(8.9, 44.4, 230, 864, 24),
     "l4": Spec(8.9, 22.0, 65, 300, 24),
     "a10": Spec(8.6, 22.0, 75, 600, 24),
+    "a10g": Spec(8.6, 22.0, 63, 600, 24),
     "a40": Spec(8.6, 44.3, 115, 696, 24),
     "rtxa6000": Spec(8.6, 47.4, 120, 768, 24),
     "rtxa5000": Spec(8.6, 23.6, 90, 768, 24),
@@ -52,15 +54,21 @@ CARDS = {
     "rtx2060": Spec(7.5, 5.7, 23, 336, 12),
     "rtx2080ti": Spec(7.5, 10.6, 48, 616, 12),
     "rtx3060": Spec(8.6, 11.6, 24, 360, 24, int8_gain=3),
+    "rtx3060ti": Spec(8.6, 7.7, 31, 448, 24, int8_gain=3),
     "rtx3070": Spec(8.6, 7.7, 38, 448, 24, int8_gain=3),
     "rtx3080": Spec(8.6, 9.7, 56, 760, 24, int8_gain=3),
     "rtx3080ti": Spec(8.6, 11.6, 64, 912, 24, int8_gain=3),
     "rtx3090": Spec(8.6, 23.6, 67, 936, 24, int8_gain=3),
     "rtx3090ti": Spec(8.6, 23.6, 75, 1008, 24, int8_gain=3),
+    "rtx4060": Spec(8.9, 7.7, 29, 272, 12, int8_gain=3),
     "rtx4060ti": Spec(8.9, 15.6, 42, 288, 12, int8_gain=3),
     "rtx4070": Spec(8.9, 11.6, 55, 504, 24, int8_gain=3),
+    "rtx4070ti": Spec(8.9, 11.6, 76, 504, 24, int8_gain=3),
     "rtx4080": Spec(8.9, 15.6, 93, 717, 24, int8_gain=3),
     "rtx4090": Spec(8.9, 23.5, 157, 1008, 24, int8_gain=3),
+    "rtx5060ti": Spec(12.0, 15.5, 45, 448, 25, int8_gain=3),
+    "rtx5070": Spec(12.0, 11.5, 59, 672, 50, int8_gain=3),
+    "rtx5070ti": Spec(12.0, 15.5, 84, 896, 50, int8_gain=3),
     "rtx5080": Spec(12.0, 15.5, 107, 960, 50, int8_gain=3),
     "rtx5090": Spec(12.0, 31.4, 200, 1792, 50, int8_gain=3),
 }
@@ -99,9 +107,31 @@ def find(name: str) -> Spec:
     return CARDS[name]
 
 
+def _nearest(name: str) -> Spec:
+    """An unlisted card is taken for a consumer's, unless it is named like an H800 or a B200."""
+    return CARDS.get(name) or CARDS["h100" if re.search(r"[abh]\d00", name) else "rtx3090"]
+
+
+def link(names: Iterable[str]) -> Link:
+    rate = min(s.nvlink_gb_per_second or s.host_gb_per_second / 2 for s in map(_nearest, names))
+    return Link(rate * 1e9, 5e-5)
+
+
+def on_cards(profile: Profile, names: list[str]) -> Profile:
+    """A saved profile's cards, in another number or order."""
+    cards = {card.name: card for card in profile.cards}
+    if unknown := set(names) - cards.keys():
+        raise UserError(f"gpus: the profile has no {unknown.pop()}, only {', '.join(cards)}.")
+    if len(profile.cards) == 1 < len(names):  # it has seen no link, and no NCCL
+        profile = replace(profile, link=link(names))
+        if (name := names[0]) != "cpu":
+            cards[name] = replace(cards[name], context_bytes=context_bytes(name, linked=True))
+    return replace(profile, cards=tuple(cards[name] for name in names))
+
+
 def context_bytes(name: str, linked: bool) -> int:
     """The CUDA context, and NCCL's buffers, of which NVLink's many channels need more."""
-    spec = CARDS.get(name, CARDS["h100"])
+    spec = _nearest(name)
     return int((spec.context_gib + linked * (1.5 if spec.nvlink_gb_per_second else 0.7)) * GIB)
 
 
@@ -114,8 +144,7 @@ def estimate(names: list[str], workload: Workload) -> Profile:
         timings = _timings(spec, fast, model, workload.example_tokens)
         context = context_bytes(name, len(names) > 1)
         cards[name] = Card(name, int(spec.usable_gib * GIB), context, fast, timings)
-    rate = min(CARDS[n].nvlink_gb_per_second or CARDS[n].host_gb_per_second / 2 for n in cards)
-    return Profile(model, tuple(cards[name] for name in names), Link(rate * 1e9, 5e-5), False)
+    return Profile(model, tuple(cards[name] for name in names), link(cards), False)
 
 
 def _timings(spec: Spec, fast: bool, model: ModelShape, example_tokens: int) -> Timings:

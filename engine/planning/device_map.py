@@ -90,8 +90,9 @@ def _mapping(value: str | dict[Any, Any], option: str = "device_map") -> dict[An
     """YAML reads JSON and Python's dict literals too."""
     if isinstance(value, dict):
         return value
+    spaced = re.sub(r"([{,]\s*\d+):", r"\1: ", value)  # YAML wants a space after a bare key
     try:
-        found = yaml.safe_load(value if "{" in value else Path(value).expanduser().read_bytes())
+        found = yaml.safe_load(spaced if "{" in value else Path(value).expanduser().read_bytes())
     except (OSError, yaml.YAMLError) as error:
         raise UserError(
             f"{option} is neither a mapping nor a file that holds one: {error}"

@@ -88,7 +88,7 @@ class Workload:
         mean = sum(length**2 for length in self.lengths) / sum(self.lengths)
         # Coarse, so that similar data shares a measurement; and never a round length, which
         # would take the attention kernel that only equal examples get.
-        return round(2 ** (round(2 * log2(mean)) / 2)) + 1
+        return min(round(2 ** (round(2 * log2(mean)) / 2)) + 1, self.longest - 1)
 
     def largest_row(self, row_tokens: int) -> int:
         """The most tokens that packing to `row_tokens` can put in one row."""

@@ -80,7 +80,8 @@ class Engine(PipelineEngine):
     def average_gradients(self) -> None:
         """Over the replicas of this stage."""
         if self.is_data_parallel:
-            self._exec_reduce_grads()
+            # By default all gradients are copied into one buffer, for which the plan has no room.
+            self.buffered_allreduce_fallback(elements_per_buffer=2**22)
 
     def apply_gradients(self) -> None:
         if self.optimizer is not None:
