@@ -10,8 +10,8 @@ from tokenizers import Tokenizer, models
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, PreTrainedTokenizerFast
 
 from engine.config import Options
-from engine.data.examples import prepare
-from engine.data.files import read_rows
+from engine.data.dataset import prepare
+from engine.data.files import StoredRows
 
 # layers, hidden, MLP, heads, key heads, vocabulary
 SHAPES = {
@@ -65,10 +65,8 @@ def write_rows(file: Path, num_rows: int, length: int, shape: str) -> Path:
 def tokenise(data: Path, tokenizer_name: str, file: Path, num_rows: int, length: int) -> Path:
     """The first examples of a real file as tokenised rows, so that all trainers get the same."""
     tokenizer = AutoTokenizer.from_pretrained(tokenizer_name)
-    rows = read_rows(str(data))
-    if data.suffix == ".txt":
-        rows = iter([(str(data), {"text": data.read_text(encoding="utf-8")})])
-    examples = prepare(rows, tokenizer, len(tokenizer), Options(max_length=length)).train
+    options = Options(dataset_name=str(data), max_length=length)
+    examples = prepare(StoredRows(options), tokenizer, len(tokenizer), options).train
     first = (examples[index].tolist() for index in range(min(num_rows, len(examples))))
     return _write(file, ({"input_ids": ids, "labels": labels} for ids, labels in first))
 

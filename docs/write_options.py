@@ -4,13 +4,14 @@ from dataclasses import fields
 from pathlib import Path
 
 from engine.commands.arguments import default_of, describe
-from engine.config import LaunchOptions, PlanOptions
+from engine.config import LaunchOptions, PlanOptions, PreviewOptions
 
 INTRODUCTION = """# Options
 
 Give an option as a flag (`--lora_r 32`, or `--lora-r 32`), or as a line of a YAML file named by
 `--config` (`lora_r: 32`). Flags win over the file. A run's `resolved_config.yaml` is such a file.
-The Launch group belongs to `stagetune train`, and the Plan group to `stagetune plan`.
+The last groups belong to single commands: Launch to `stagetune train`, Plan to `plan`, Preview to
+`preview`, and Output to both of those.
 
 This page is written by `python docs/write_options.py`.
 """
@@ -19,14 +20,15 @@ This page is written by `python docs/write_options.py`.
 def page() -> str:
     text, group = INTRODUCTION, None
     for option in {
-        each.name: each for each in fields(LaunchOptions) + fields(PlanOptions)
+        each.name: each
+        for each in sum(map(fields, (LaunchOptions, PlanOptions, PreviewOptions)), ())
     }.values():
         if option.metadata["group"] != group:
             group = option.metadata["group"]
             text += f"\n## {group}\n\n| Option | Takes | Default | Meaning |\n|---|---|---|---|\n"
         default = default_of(option)
         spelled = " ".join(default) if isinstance(default, list) else str(default).lower()
-        shown = "" if default is None else f"`{spelled}`"
+        shown = "" if default in (None, []) else f"`{spelled}`"
         text += f"| `{option.name}` | {describe(option.type)} | {shown} | "
         text += f"{option.metadata['help']} |\n"
     return text

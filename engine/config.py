@@ -1,8 +1,10 @@
 """Every option, typed and documented once, for the help text and the option reference."""
 
 import math
+import os
 import re
 from dataclasses import dataclass, field, fields
+from pathlib import Path
 from typing import Any, Literal
 
 from .errors import UserError
@@ -13,6 +15,12 @@ LearningRateCurve = Literal["cosine", "linear", "constant", "constant_with_warmu
 DEFAULT_BATCH_SIZE = 32
 HEAD_CHUNK_TOKENS = 1024
 """The tokens whose logits the head holds at once, and which the planner makes room for."""
+COLUMNS = frozenset(
+    {"instruction", "input", "output", "messages", "conversations", "system", "tools", "prompt",
+     "completion", "text", "input_ids", "labels", "attention_mask"}
+)  # fmt: skip
+"""Every column that some form of row reads."""
+_JSON_HELP = "Print only JSON: for plan an object, and for preview a line for every example."
 
 
 def _option(group: str, default: Any, text: str, least: float | None = None) -> Any:
@@ -32,7 +40,14 @@ class Options:
     model_revision: str | None = _option(
         "Inputs", None, "The Hub branch, tag or commit of the model.")
     dataset_name: str | None = _option(
-        "Inputs", None, "A JSON or JSON Lines file, a folder of them, or a Hub name.")
+        "Inputs", None, "A JSON, JSON Lines, CSV, TSV, Parquet or text file, a folder of them, or "
+        "a Hub name.")
+    dataset_config: str | None = _option("Inputs", None, "The config of a Hub data set.")
+    dataset_train_split: str = _option("Inputs", "train", "The split of a Hub data set.")
+    dataset_columns: list[str] = _option(
+        "Inputs", [], "Your names for columns, such as prompt=question completion=answer.")
+    validation_file: str | None = _option(
+        "Inputs", None, "A file or folder of rows to validate on, in place of val_set_size.")
     output_dir: str | None = _option(
         "Inputs", None, "Where the run is written; runs/MODEL-DATASET if not given.")
     trust_remote_code: bool = _option(
@@ -148,9 +163,25 @@ class Options:
                 "Give batch_size, or per_device_train_batch_size and gradient_accumulation_steps, "
                 "but not both."
             )
+        if self.validation_file and self.val_set_size:
+            raise UserError("Give validation_file or val_set_size, but not both.")
+        self.column_names()
         self.lora_target_modules = re.findall(r"[^\s,]+", " ".join(self.lora_target_modules))
         if not self.lora_target_modules:
             raise UserError("lora_target_modules is empty; name linear layers, or all-linear.")
+
+    def column_names(self) -> dict[str, str]:
+        """From the data's own names to ours."""
+        names = {}
+        for pair in ",".join(self.dataset_columns).split(",") if self.dataset_columns else ():
+            ours, _, theirs = (word.strip().lower() for word in pair.partition("="))
+            if ours not in COLUMNS or not theirs:
+                raise UserError(
+                    f"dataset_columns: write {pair!r} as OURS=YOURS, such as prompt=question. "
+                    f"Ours are {', '.join(sorted(COLUMNS))}."
+                )
+            names[theirs] = ours
+        return names
 
     def examples_per_step(self, num_gpus: int) -> int:
         per_device, repeats = self.per_device_train_batch_size, self.gradient_accumulation_steps
@@ -176,7 +207,20 @@ class PlanOptions(Options):
         "Plan", None, "The cards to plan for, such as rtx3090,rtx3090 or 8xa100. If not given, "
         "those of the profile, or else this machine's."
     )
-    json: bool = _option("Plan", False, "Print the plan as JSON.")
+    json: bool = _option("Output", False, _JSON_HELP)
+
+
+@dataclass
+class PreviewOptions(Options):
+    """The options of `preview`."""
+
+    num_examples: int = _option("Preview", 3, "The examples to show, from the first on.", least=0)
+    json: bool = _option("Output", False, _JSON_HELP)
+
+
+def cache_folder() -> Path:
+    """Where timings and tokenised data are kept between runs."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "stagetune")
 
 
 def count_or_share(value: float, total: int) -> int:

@@ -12,14 +12,14 @@ import torch
 
 from engine.commands.job import Job
 from engine.config import Options
-from engine.data.files import read_rows
+from engine.data.files import StoredRows
 from engine.data.micro_batches import MicroBatcher
 from engine.model.stages import adapter_parameters
 from engine.runtime.executor import to_device
 from engine.runtime.pipeline import layer_specs
 
 options, cpu = Options(**json.loads(sys.argv[1])), torch.device("cpu")
-job = Job(options, 2, "float32", read_rows(options.dataset_name))
+job = Job(options, 2, "float32", StoredRows(options))
 names, read = [], job.source.read
 job.source.read = lambda name, shape: names.append(name) or read(name, shape)
 examples, indices = job.data[0].train, np.arange(options.batch_size)

@@ -149,7 +149,7 @@ def test_foreign_names_lead_to_ours():
         ("max_steps", "many", "a whole number"),
         ("learning_rate", "1,5", "a number"),
         ("shuffle", "maybe", "true or false"),
-        ("optim", "lion", "adamw or sgd"),
+        ("optim", "lion", "adamw or adamw_8bit or sgd"),
         ("num_stages", "two", "a whole number or auto"),
     ],
 )

@@ -21,12 +21,12 @@ from benchmarks.ranks import ROOT, flags, free_port
 from engine.commands.job import Job
 from engine.commands.main import main
 from engine.config import Options
-from engine.data.files import read_rows
 from engine.errors import UserError
 from engine.model import source
 from engine.storage.run_folder import RunFolder
 
 from . import oracle, tiny
+from .test_data import TOKENIZER
 
 TRAIN = ROOT / "launch" / "train.py"
 PATIENCE_SECONDS = 240
@@ -274,7 +274,7 @@ def test_output_dir_is_checked_before_anything_loads(files):
 
 def test_two_runs_cannot_share_a_folder(files, tmp_path):
     options = Options(model_name_or_path=str(files.untied))
-    job = Job(options, 1, "float32", read_rows(str(files.rows)))
+    job = Job(options, 1, "float32", None)
     first, second = RunFolder(str(tmp_path)), RunFolder(str(tmp_path))
     first.begin(options, job.source, {})
     first.log("kept\n")
@@ -322,8 +322,8 @@ def test_the_plan_table_and_its_trace(stagetune, options, tmp_path):
     assert "8 examples per step, 5 steps, 2.5 epochs" in lines
     assert "10 examples, and 2 for validation; 1 row cut at max_length, 0 dropped" in text
     table = lines.index("rank card holds recomputed peak GiB of busy")
-    assert lines[table + 1].startswith("0 rtx3090 embedding, 0-3 0 of 4 0.")
-    assert lines[table + 2].startswith("1 t4 4, head 0 of 1 0.")
+    assert lines[table + 1].startswith("0 rtx3090 embedding, 0-3 0 of 4 1.3 23.6")
+    assert lines[table + 2].startswith("1 t4 4, head 0 of 1 1.3 14.6")
     plan = json.loads(stagetune("plan", *flags(given), "--json").out)
     assert f"{plan['tokens_per_second']:,.0f} tokens/s" in text
     assert_trace(given["trace"], 2, plan["num_micro_batches"])
@@ -358,3 +358,30 @@ def test_plan_replays_the_profile_of_a_run(stagetune, run):
     assert only_error(result) == "gpus: the profile has no t4, only cpu."
     result = stagetune("plan", *given, "--quantization", "int8", status=2)
     assert only_error(result) == "profile was taken with quantization nf4, but this run has int8."
+
+
+# Previewing
+
+
+def test_preview_marks_what_is_supervised_and_clear_forgets_it(stagetune, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    LlamaConfig().save_pretrained(tmp_path)
+    TOKENIZER.save_pretrained(tmp_path)
+    (tmp_path / "d.csv").write_text("prompt,completion\n[b]q,A\nr,\ns,long answer\n")
+    given = [
+        "--model_name_or_path",
+        tmp_path,
+        "--dataset_name",
+        tmp_path / "d.csv",
+        "--max_length=8",
+    ]
+    text = stagetune("preview", *given).out
+    assert "Example 1: 7 tokens, 2 supervised (in [[ ]])\n<s>[b]q[[A</s>]]\n" in text
+    assert "<s>s[[long a]]\n" in text
+    assert "cut at max_length: 1\nRows dropped with nothing supervised: 1\n" in text
+    lines = stagetune("preview", *given, "--json", "--val_set_size=1").out.splitlines()
+    first, _ = map(json.loads, lines)
+    assert first["labels"] == [-100] * 5 + first["input_ids"][5:]
+    assert (tmp_path / "stagetune").exists()
+    stagetune("clear")
+    assert not (tmp_path / "stagetune").exists()

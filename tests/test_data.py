@@ -11,9 +11,9 @@ from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, proce
 from transformers import PreTrainedTokenizerFast
 
 from engine.config import Options
-from engine.data.examples import prepare
-from engine.data.files import read_rows
-from engine.data.forms import IGNORED, encode
+from engine.data.dataset import prepare
+from engine.data.files import StoredRows
+from engine.data.forms import IGNORED, recognise, tokenise
 from engine.data.micro_batches import MicroBatcher
 from engine.data.steps import Steps
 from engine.errors import UserError
@@ -22,8 +22,8 @@ from . import tiny
 
 TEMPLATE = (
     "{{ bos_token }}{% for turn in messages %}[{{ turn.role }}]\n{{ turn.content }}"
-    "{% if 'tool_calls' in turn %}call {{ turn.tool_calls[0].name }}{% endif %}<end>\n{% endfor %}"
-    "{% if add_generation_prompt %}[assistant]\n{% endif %}"
+    "{% if 'tool_calls' in turn %}call {{ turn.tool_calls[0].function.name }}{% endif %}"
+    "<end>\n{% endfor %}{% if add_generation_prompt %}[assistant]\n{% endif %}"
 )
 PREAMBLE = "Write a response that appropriately completes the request.\n\n"
 
@@ -52,6 +52,14 @@ def shown(ids, labels):
     pieces = TOKENIZER.convert_ids_to_tokens(list(ids))
     marked = (p if x == IGNORED else f"{{{p}}}" for p, x in zip(pieces, labels, strict=True))
     return "".join(marked).replace("}{", "")
+
+
+def encode(row, tokenizer, train_on_inputs):
+    return tokenise([recognise(row, tokenizer, {})], tokenizer, train_on_inputs)[0]
+
+
+def read_rows(name, **options):
+    return StoredRows(Options(dataset_name=str(name), **options))
 
 
 def encoded(row, tokenizer=TOKENIZER, train_on_inputs=False):
@@ -184,7 +192,7 @@ def test_a_bad_row_names_its_place(row, fault):
     [
         (None, "messages need a chat template"),
         ("{{ raise_exception('no users') }}", "the chat template failed: no users"),
-        ("{{ messages | length }}" + TEMPLATE, "the chat template rewrites earlier turns"),
+        ("{{ messages | length }}", "message 2 cannot be found in the chat template's text"),
     ],
 )
 def test_a_template_that_cannot_serve(template, fault):
@@ -264,7 +272,7 @@ LINES = [json.dumps(row, ensure_ascii=False) for row in ROWS]
 def folder(tmp_path, monkeypatch):
     """The working directory, with a Hub that holds nothing."""
 
-    def load_dataset(name, split):
+    def load_dataset(name, config, split):
         raise FileNotFoundError(f"no {name} here\nand a second line")
 
     monkeypatch.chdir(tmp_path)
@@ -276,8 +284,11 @@ def folder(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("text", "places"),
     [
-        (json.dumps(ROWS), ["row 1", "row 2"]),
-        ("\ufeff\n" + json.dumps(ROWS, indent=1).replace("\n", "\r\n"), ["row 1", "row 2"]),
+        (json.dumps(ROWS), ["line 1, row 1", "line 1, row 2"]),
+        (
+            "\ufeff\n" + json.dumps(ROWS, indent=1).replace("\n", "\r\n"),
+            ["line 3, row 1", "line 6, row 2"],
+        ),
         ("\n".join(LINES), ["line 1", "line 2"]),
         ("\ufeff" + "\r\n".join(LINES) + "\r\n", ["line 1", "line 2"]),
         (f"\n{LINES[0]}\n \n{LINES[1]}\n\n", ["line 2", "line 4"]),
@@ -299,19 +310,26 @@ def test_a_folder_is_read_in_name_order_without_its_held_out_files(folder):
     tiny.write_lines(folder / "b.JSONL", ROWS[1:])
     (folder / "a.json").write_text(json.dumps(ROWS[:1]))
     (folder / "README.md").write_text("About")
+    (folder / "LICENSE.txt").write_text("Terms")
     for held_out in ("test.jsonl", "b_Validation-01.json"):
         tiny.write_lines(folder / held_out, ROWS)
     (folder / "._a.json").write_bytes(b"\x00\x05\x16\x07\xff")
-    assert list(read_rows(".")) == [("a.json, row 1", ROWS[0]), ("b.JSONL, line 1", ROWS[1])]
+    assert list(read_rows(".")) == [
+        ("a.json, line 1, row 1", ROWS[0]),
+        ("b.JSONL, line 1", ROWS[1]),
+    ]
 
 
 def test_a_hub_data_set(monkeypatch):
     """The Hub gives each turn the fields of all the others, as nulls."""
     rows = [chat("a", "b"), chat("c", "")]
     rows[1]["messages"][1]["tool_calls"] = [{"name": "f"}]
-    hub = {("some/chats", "train"): datasets.Dataset.from_list(rows)}
-    monkeypatch.setattr(datasets, "load_dataset", lambda name, split: hub[name, split])
-    assert [(place, encoded(row)) for place, row in read_rows("some/chats")] == [
+    hub = {("some/chats", "en", "part"): datasets.Dataset.from_list(rows)}
+    monkeypatch.setattr(
+        datasets, "load_dataset", lambda name, config, split: hub[name, config, split]
+    )
+    rows = read_rows("some/chats", dataset_config="en", dataset_train_split="part")
+    assert [(place, encoded(row)) for place, row in rows] == [
         ("some/chats, row 1", "<s>[user]\na<end>\n[assistant]\n{b<end>}\n"),
         ("some/chats, row 2", "<s>[user]\nc<end>\n[assistant]\n{call f<end>}\n"),
     ]
@@ -323,7 +341,7 @@ def test_a_hub_data_set(monkeypatch):
         (b'{"text": "a"}\n\n{"text": "b\n', "d.json, line 3: not valid JSON"),
         (b'[\n{"text": "a"}\n{"text": "b"}\n]', "d.json, line 3: not valid JSON"),
         (b"instruction,output\na,b\n", "d.json, line 1: not valid JSON"),
-        (b'{"text": "\xe9"}', "d.json is not UTF-8 text (see byte 10)"),
+        (b'{"text": "\xe9"}', "d.json is not UTF-8 text"),
         (b"[" * 100_000, "d.json, from line 1: cannot be read"),
     ],
     ids=["line", "array", "csv", "latin-1", "deep"],
@@ -340,7 +358,7 @@ def test_a_bad_file_names_its_place(folder, content, message):
         ("data/absent.jsonl", "there is no file or folder data/absent.jsonl."),
         ("./absent", "there is no file or folder ./absent."),
         ("~absent/d.json", "there is no file or folder ~absent/d.json."),
-        (".", "the folder . holds no JSON or JSON Lines file."),
+        (".", "the folder . holds no .json, .jsonl,"),
         ("a/b", "a/b is not a file or folder, and the Hub did not give its train split: no a/b"),
     ],
 )

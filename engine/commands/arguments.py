@@ -19,6 +19,8 @@ FOREIGN_NAMES = {
     "model_name": "model_name_or_path",
     "data_path": "dataset_name",
     "dataset": "dataset_name",
+    "dataset_config_name": "dataset_config",
+    "eval_dataset": "validation_file",
     "cutoff_len": "max_length",
     "max_seq_length": "max_length",
     "sequence_len": "max_length",
@@ -128,6 +130,10 @@ def _read(file: str, options: dict[str, Field[Any]]) -> dict[str, Any]:
         # Text stays as it was written: to YAML, `output_dir: 1.10` is 1.1 and `007` is 7.
         kind, plain = options[name].type, written.get(key, value)
         if get_origin(kind) is list:
+            if isinstance(plain, dict):
+                plain = [f"{left}={right}" for left, right in plain.items()]
+            if not plain:
+                continue
             value = plain if isinstance(plain, list) else [plain]
         elif str in (kind, *get_args(kind)) and not isinstance(value, dict):
             value = ",".join(map(str, plain)) if isinstance(plain, list) else plain

@@ -1,12 +1,13 @@
 """The demo: a small model learns to turn a shopping request into a line of a packing list."""
 
 import random
+from collections.abc import Iterator
 from itertools import count
 from pathlib import Path
 from typing import Any
 
 from ..config import Options
-from ..data.files import Rows
+from ..data.readers import Placed
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 NUM_ROWS = 176
@@ -28,7 +29,7 @@ def options(given: dict[str, Any]) -> Options:
         "output_dir": str(next(folder for folder in folders if not folder.exists())),
         "learning_rate": 5e-4,
         "num_train_epochs": 1,
-        "val_set_size": 16,
+        "val_set_size": 0 if given.get("validation_file") else 16,
     }
     if not given.keys() & {"per_device_train_batch_size", "gradient_accumulation_steps"}:
         settings["batch_size"] = 8
@@ -39,7 +40,7 @@ def options(given: dict[str, Any]) -> Options:
     return Options(**settings)
 
 
-def rows() -> Rows:
+def rows() -> Iterator[Placed]:
     draw = random.Random(0)
     for index in range(NUM_ROWS):
         number = draw.randint(2, 99)

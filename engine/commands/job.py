@@ -1,12 +1,13 @@
 """Everything that is read and checked before a plan is made. No weight is touched."""
 
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 
 from ..config import Options
-from ..data.examples import Dataset, prepare
-from ..data.files import Rows
+from ..data.dataset import Dataset, prepare
+from ..data.readers import Placed
 from ..data.steps import Steps
 from ..errors import UserError
 from ..kernels.formats import FORMATS
@@ -25,8 +26,15 @@ from ..reporting.plan import PlanReport
 
 
 class Job:
-    def __init__(self, options: Options, num_gpus: int, dtype: str, rows: Rows | None) -> None:
-        """With no `rows`, every example is taken to be `max_length` long."""
+    def __init__(
+        self,
+        options: Options,
+        num_gpus: int,
+        dtype: str,
+        rows: Iterable[Placed] | None,
+        advance: Callable[[int], None] = lambda count: None,
+    ) -> None:
+        """With no `rows`, every example is taken to be `max_length` long. `advance` counts rows."""
         assert options.model_name_or_path
         self.options, self.dtype = options, getattr(torch, dtype)
         self.memory_limits = read_max_memory(options.max_memory, num_gpus)
@@ -47,7 +55,7 @@ class Job:
         if rows is None:
             self.workload = Workload.of_full_rows(self.shape, self.batch_size, options.max_length)
         else:
-            dataset = prepare(rows, self.source.tokenizer, self.shape.vocabulary, options)
+            dataset = prepare(rows, self.source.tokenizer, self.shape.vocabulary, options, advance)
             steps = Steps(dataset.train, self.batch_size, options)
             self.data = dataset, steps
             self.workload = steps.workload(self.shape, dataset.validation)

@@ -3,20 +3,23 @@
 import base64
 import json
 import os
+import shutil
 import socket
 import sys
 import traceback
 from collections.abc import Sequence
 from typing import NoReturn
 
-from ..config import LaunchOptions, Options, PlanOptions
+from ..config import LaunchOptions, Options, PlanOptions, PreviewOptions, cache_folder
 from ..errors import UserError, first_line
 from .arguments import parse
 
 USAGE = """usage: stagetune COMMAND [options]
 
-  train   fine-tune a model over several GPUs; with no options, run the demo
-  plan    show the layout, memory and speed for some cards, with no GPU
+  train    fine-tune a model over several GPUs; with no options, run the demo
+  plan     show the layout, memory and speed for some cards, with no GPU
+  preview  show which tokens of a data set are supervised, with no weights
+  clear    remove the cached timings and tokenised data
 
 stagetune COMMAND --help lists the options."""
 _OUT_OF_MEMORY = (
@@ -41,6 +44,14 @@ def main() -> None:
             from . import plan
 
             plan.run(options)
+        elif command == "preview":
+            chosen = PreviewOptions(**parse(PreviewOptions, arguments, "stagetune preview"))
+            _prepare_libraries()
+            from . import preview
+
+            preview.run(chosen)
+        elif command == "clear":
+            _clear(arguments)
         else:
             raise UserError(f"There is no command {command}.\n{USAGE}")
     except UserError as error:
@@ -48,6 +59,8 @@ def main() -> None:
         sys.exit(error.exit_status)
     except KeyboardInterrupt:
         sys.exit(130)
+    except BrokenPipeError:  # as under `| head`
+        os._exit(141)
 
 
 def train_rank(*runs: Sequence[str]) -> NoReturn:
@@ -106,6 +119,19 @@ def _launch(arguments: Sequence[str]) -> None:
     # `-m` would put the working directory first, where a user's engine.py would hide this package.
     os.environ |= {"PYTHONSAFEPATH": "1", "PYTHONPATH": os.pathsep.join(sys.path)}
     os.execv(sys.executable, [sys.executable, *launcher, *ranks])
+
+
+def _clear(arguments: Sequence[str]) -> None:
+    folder = cache_folder()
+    if arguments:
+        print(f"usage: stagetune clear\n\nRemoves {folder}, and takes no options.")
+        sys.exit(0 if arguments[0] in ("-h", "--help") else UserError.exit_status)
+    try:
+        if folder.exists():
+            shutil.rmtree(folder)
+    except OSError as error:
+        raise UserError(f"Cannot remove {folder}: {first_line(error)}") from None
+    print(f"Removed {folder}")
 
 
 def _prepare_libraries() -> None:

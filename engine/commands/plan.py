@@ -5,12 +5,12 @@ import json
 import torch
 
 from ..config import PlanOptions
-from ..data.files import read_rows
+from ..data.files import StoredRows
 from ..errors import UserError
 from ..planning import catalogue
 from ..planning.profiles import Profile, read_profile
 from ..reporting import timeline
-from ..reporting.progress import open_console
+from ..reporting.progress import open_console, working
 from ..storage.run_folder import write_report
 from .job import Job, choose_dtype
 
@@ -25,8 +25,9 @@ def run(options: PlanOptions) -> None:
     else:
         dtype = choose_dtype(options, min(catalogue.find(name).capability for name in names))
 
-    rows = read_rows(options.dataset_name) if options.dataset_name else None
-    job = Job(options, len(names), dtype, rows)
+    rows = StoredRows(options) if options.dataset_name else None
+    with working(open_console(quiet=options.json), "Reading the inputs") as advance:
+        job = Job(options, len(names), dtype, rows, advance)
     profile = job.saved_profile or catalogue.estimate(names, job.workload)
     if job.saved_profile and options.gpus:
         profile = catalogue.on_cards(profile, names)

@@ -2,7 +2,7 @@
 
 import json
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import closing, nullcontext
 from dataclasses import replace
 from pathlib import Path
@@ -10,7 +10,8 @@ from pathlib import Path
 from rich.console import Console
 
 from ..config import LaunchOptions, Options
-from ..data.files import Rows, read_rows
+from ..data.files import StoredRows
+from ..data.readers import Placed
 from ..errors import UserError
 from ..planning.planner import closest_fit
 from ..reporting import timeline
@@ -40,18 +41,18 @@ def run(arguments: Sequence[str], world: World) -> None:
             )
         is_demo = not given.get("model_name_or_path") and not given.get("dataset_name")
         options = demo.options(given) if is_demo else _complete(Options(**given))
-    rows = demo.rows() if is_demo else read_rows(str(options.dataset_name))
+    rows = demo.rows() if is_demo else StoredRows(options)
     train(options, rows, world, console)
     if is_demo and not options.random_weights:
         console.print(demo.usage(options))
 
 
-def train(options: Options, rows: Rows, world: World, console: Console) -> None:
+def train(options: Options, rows: Iterable[Placed], world: World, console: Console) -> None:
     world.claim_device()
     capability = world.least_capability()
-    with world.agreeing():
+    with working(console, "Reading the inputs") as advance, world.agreeing():
         folder = RunFolder(str(options.output_dir)) if world.rank == 0 else None
-        job = Job(options, world.size, choose_dtype(options, capability), rows)
+        job = Job(options, world.size, choose_dtype(options, capability), rows, advance)
         if not options.random_weights:
             job.source.shards  # noqa: B018  (fails now if the model has no weights)
     assert job.data

@@ -1,87 +1,141 @@
-"""Rows become examples that fit `max_length`, for training or validation."""
+"""Rows become examples that fit `max_length`, end to end in a file that is mapped into memory."""
 
-from collections.abc import Sequence
+from array import array
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
-from ..config import Options, count_or_share
+from ..config import Options
 from ..errors import UserError
-from .files import Rows
-from .forms import IGNORED, BadRow, Tokens, encode
+from .fields import BadRow
+from .forms import IGNORED, Text, Tokens, recognise, tokenise
+from .readers import Placed
+
+BATCH_ROWS, BATCH_CHARACTERS = 1024, 2**21
+"""The most that is tokenised at once."""
 
 Example = np.ndarray
 """(2, tokens) int32: the ids, and the unshifted labels."""
 
 
-class Examples:
-    def __init__(self, examples: Sequence[Example]) -> None:
-        self._examples = examples
-        self.lengths = np.array([example.shape[1] for example in examples], np.int64)
-        self.supervised = np.array(list(map(_num_supervised, examples)), np.int64)
+class Index(NamedTuple):
+    """What is known of a file of examples without reading it."""
 
-    def __len__(self) -> int:
-        return len(self._examples)
-
-    def __getitem__(self, index: int) -> Example:
-        return self._examples[index]
-
-
-@dataclass(frozen=True)
-class Dataset:
-    train: Examples
-    validation: Examples
+    lengths: np.ndarray
+    supervised: np.ndarray
+    rows: np.ndarray
+    """For each example, its row, counted among those that were not dropped."""
     num_cut_rows: int
     num_dropped_rows: int
     """Rows with no supervised token within `max_length`."""
 
 
-def prepare(rows: Rows, tokenizer: Any | None, vocabulary: int, options: Options) -> Dataset:
-    by_row: list[list[Example]] = []
-    num_cut = num_dropped = 0
+@dataclass(frozen=True)
+class Examples:
+    tokens: np.ndarray
+    """(all tokens, 2): each one's id and label."""
+    starts: np.ndarray
+    lengths: np.ndarray
+    supervised: np.ndarray
+
+    @classmethod
+    def in_file(cls, file: BinaryIO, index: Index) -> "Examples":
+        total = int(index.lengths.sum())
+        tokens = np.memmap(file, np.int32, "r", shape=(total, 2)) if total else np.empty((0, 2))
+        return cls(tokens, np.cumsum(index.lengths) - index.lengths, *index[:2])
+
+    @classmethod
+    def of_ones(cls, lengths: Sequence[int]) -> "Examples":
+        each = np.array(lengths)
+        return cls(np.ones((each.max(), 2), np.int32), each * 0, each, each - 1)
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    def __getitem__(self, index: int) -> Example:
+        return np.asarray(self.tokens[self.starts[index] :][: self.lengths[index]].T)
+
+    def only(self, chosen: np.ndarray) -> "Examples":
+        return Examples(
+            self.tokens, self.starts[chosen], self.lengths[chosen], self.supervised[chosen]
+        )
+
+
+def write_examples(
+    file: BinaryIO,
+    rows: Iterable[Placed],
+    tokenizer: Any | None,
+    vocabulary: int,
+    options: Options,
+    advance: Callable[[int], None],
+) -> Index:
+    """`advance` is told how many more rows are done."""
+    lengths, supervised, owners = array("q"), array("q"), array("q")
+    num_kept = num_cut = num_dropped = 0
+    for places, batch in _batches(rows, tokenizer, options):
+        for place, tokens in zip(
+            places, tokenise(batch, tokenizer, options.train_on_inputs), strict=True
+        ):
+            with _at(place):
+                whole = _stacked(tokens, vocabulary)
+            count = len(lengths)
+            for piece in _pieces(whole, tokens.answer_ends, options.max_length):
+                # Nothing predicts the first token.
+                if num_supervised := np.count_nonzero(piece[1:, 1] != IGNORED):
+                    file.write(piece.data)
+                    lengths.append(len(piece))
+                    supervised.append(int(num_supervised))
+                    owners.append(num_kept)
+            if len(lengths) == count:
+                num_dropped += 1
+            else:
+                num_kept += 1
+                num_cut += len(whole) > options.max_length and tokens.answer_ends is not None
+        advance(len(batch))
+    file.flush()
+    return Index(np.array(lengths), np.array(supervised), np.array(owners), num_cut, num_dropped)
+
+
+def _batches(
+    rows: Iterable[Placed], tokenizer: Any | None, options: Options
+) -> Iterator[tuple[list[str], list[Text | Tokens]]]:
+    places: list[str] = []
+    batch: list[Text | Tokens] = []
+    size, names = 0, options.column_names()
     for place, row in rows:
-        try:
-            tokens = encode(row, tokenizer, options.train_on_inputs)
-            _check_ids(tokens, vocabulary)
-        except BadRow as fault:
-            raise UserError(f"{place}: {fault}.") from None
-        whole, limit = np.array(tokens[:2], np.int32), options.max_length
-        starts = range(0, whole.shape[1] if tokens.is_prose else 1, limit)
-        windows = [whole[:, start : start + limit].copy() for start in starts]
-        if examples := list(filter(_num_supervised, windows)):
-            by_row.append(examples)
-            num_cut += whole.shape[1] > limit and not tokens.is_prose
-        else:
-            num_dropped += 1
-
-    if not by_row and not num_dropped:
-        raise UserError(f"dataset_name: {options.dataset_name} holds no rows.")
-    if not by_row:
-        raise UserError(
-            f"dataset_name: none of the {num_dropped} rows of {options.dataset_name} has a "
-            f"supervised token within max_length {options.max_length}."
-        )
-    num_held = count_or_share(options.val_set_size, len(by_row))
-    if num_held >= len(by_row):
-        raise UserError(
-            f"val_set_size holds out {num_held} of {len(by_row)} usable rows, leaving none."
-        )
-    # Whole rows are held out, so the windows of one text never fall on both sides.
-    held = set(np.random.default_rng(options.seed).permutation(len(by_row))[:num_held].tolist())
-    train, validation = (
-        Examples([e for index, row in enumerate(by_row) if (index in held) == side for e in row])
-        for side in (False, True)
-    )
-    return Dataset(train, validation, num_cut, num_dropped)
+        with _at(place):
+            batch.append(recognise(row, tokenizer, names))
+        places.append(place)
+        size += len(batch[-1][0])
+        if len(batch) == BATCH_ROWS or size > BATCH_CHARACTERS:
+            yield places, batch
+            places, batch, size = [], [], 0
+    yield places, batch
 
 
-def _num_supervised(example: Example) -> int:
-    return int(np.count_nonzero(example[1, 1:] != IGNORED))  # nothing predicts the first token
+@contextmanager
+def _at(place: str) -> Iterator[None]:
+    try:
+        yield
+    except BadRow as fault:
+        raise UserError(f"{place}: {fault}.") from None
 
 
-def _check_ids(tokens: Tokens, vocabulary: int) -> None:
+def _stacked(tokens: Tokens, vocabulary: int) -> np.ndarray:
     ids = np.concatenate([tokens.input_ids, tokens.labels[tokens.labels != IGNORED]])
     outside = ids[(ids < 0) | (ids >= vocabulary)]
     if len(outside):
         raise BadRow(f"token id {outside[0]} is outside the model's vocabulary of {vocabulary}")
+    return np.ascontiguousarray(np.array(tokens[:2], np.int32).T)
+
+
+def _pieces(whole: np.ndarray, answer_ends: Sequence[int] | None, limit: int) -> list[np.ndarray]:
+    """Windows of prose. Anything else that is too long is cut after its last answer that fits."""
+    if answer_ends is None:
+        return [whole[start : start + limit] for start in range(0, len(whole), limit)]
+    if len(whole) <= limit:
+        return [whole]
+    return [whole[: max((end for end in answer_ends if end <= limit), default=limit)]]

@@ -1,92 +1,121 @@
 """From a file, a folder or a Hub name to rows, each with the place that it came from."""
 
-import json
+import hashlib
 import os
 import re
 from collections.abc import Iterator
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from ..config import COLUMNS, Options
 from ..errors import UserError, first_line
+from .readers import Placed, csv_rows, json_rows, passages
 
-Rows = Iterator[tuple[str, Any]]
-
-SUFFIXES = (".json", ".jsonl", ".ndjson")
-_FILE_LIKE = (*SUFFIXES, ".csv", ".tsv", ".txt", ".parquet", ".gz")
+SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet", ".txt")
+_UNREADABLE = (".gz", ".zip", ".zst", ".xlsx", ".xls", ".ods")
 _HELD_OUT = re.compile(r"(?<![a-z])(test|validation|valid|val|dev|eval)(?![a-z])")
 """A word in the name of a file that a folder keeps for evaluation."""
-_DECODER = json.JSONDecoder(parse_constant=lambda _: None)
-"""An empty cell of a data frame arrives as NaN, which must not become the text "nan"."""
 
 
-def read_rows(name: str) -> Rows:
-    path = Path(os.path.expanduser(name))
-    if os.path.isdir(path):
-        for file in _files_in(path):
-            yield from _file_rows(file)
-    elif os.path.exists(path):
-        yield from _file_rows(path)
-    elif re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name) and path.suffix.lower() not in _FILE_LIKE:
-        yield from _hub_rows(name)
-    else:
-        raise UserError(f"dataset_name: there is no file or folder {name}.")
+class StoredRows:
+    """The rows that `option` names. Nothing is read until they are asked for."""
+
+    def __init__(self, options: Options, option: str = "dataset_name") -> None:
+        self._options, self._option, self.name = options, option, getattr(options, option)
+
+    def __iter__(self) -> Iterator[Placed]:
+        if not self._files:
+            yield from _numbered(self.name, self._hub)
+        for file in self._files:
+            yield from self._file_rows(file)
+
+    def fingerprint(self) -> str:
+        """Changes whenever the rows do."""
+        if not self._files:
+            return f"{self.name} {self._hub._fingerprint}"
+        digests = []
+        for file in self._files:
+            try:
+                with file.open("rb") as stream:
+                    digests += [file.suffix, hashlib.file_digest(stream, "sha256").hexdigest()]
+            except OSError as error:
+                raise self._error(f"cannot read {file}: {error.strerror}.") from None
+        return " ".join(digests)
+
+    @cached_property
+    def _files(self) -> list[Path]:
+        """Empty for a Hub name."""
+        path = Path(os.path.expanduser(self.name))
+        if os.path.isdir(path):
+            return self._files_in(path)
+        if os.path.exists(path):
+            if path.suffix.lower() in _UNREADABLE:
+                raise self._error(f"{path} must be unpacked or saved as {', '.join(SUFFIXES)}.")
+            if not path.is_file():
+                raise self._error(f"{path} must be a regular file, which every rank can read.")
+            return [path]
+        looks_like_file = path.suffix.lower() in SUFFIXES + _UNREADABLE
+        if looks_like_file or not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", self.name):
+            raise self._error(f"there is no file or folder {self.name}.")
+        return []
+
+    def _files_in(self, folder: Path) -> list[Path]:
+        """The training files. Hidden ones are no data: macOS and editors leave them there."""
+        try:
+            files = sorted(
+                file
+                for file in folder.iterdir()
+                if file.suffix.lower() in SUFFIXES and not file.name.startswith(".")
+            )
+        except OSError as error:
+            raise self._error(f"cannot read {folder}: {error.strerror}.") from None
+        if not files:
+            raise self._error(f"the folder {folder} holds no {', '.join(SUFFIXES)} file.")
+        # Beside tables, a text file is a licence or a note.
+        files = [file for file in files if file.suffix.lower() != ".txt"] or files
+        return [file for file in files if not _HELD_OUT.search(file.stem.lower())] or files
+
+    def _file_rows(self, file: Path) -> Iterator[Placed]:
+        suffix = file.suffix.lower()
+        try:
+            if suffix == ".parquet":
+                yield from _numbered(file, self._parquet_rows(file))
+                return
+            with file.open(encoding="utf-8-sig") as stream:
+                if suffix in (".csv", ".tsv"):
+                    yield from csv_rows(stream, file, COLUMNS | self._options.column_names().keys())
+                else:
+                    yield from (passages if suffix == ".txt" else json_rows)(stream, file)
+        except OSError as error:
+            raise self._error(f"cannot read {file}: {error.strerror or error}.") from None
+        except UnicodeDecodeError:
+            raise UserError(f"{file} is not UTF-8 text; save it as such.") from None
+
+    def _parquet_rows(self, file: Path) -> Iterator[Any]:
+        import datasets  # slow to import, and text files do not need it
+
+        try:
+            yield from datasets.IterableDataset.from_parquet(str(file))
+        except ValueError as error:
+            raise self._error(f"{file} is not Parquet: {first_line(error)}") from None
+
+    @cached_property
+    def _hub(self) -> Any:
+        import datasets
+
+        config, split = self._options.dataset_config, self._options.dataset_train_split
+        try:
+            return datasets.load_dataset(self.name, config, split=split)
+        except Exception as error:  # of many unrelated types
+            raise self._error(
+                f"{self.name} is not a file or folder, and the Hub did not give its {split} "
+                f"split: {first_line(error)}"
+            ) from None
+
+    def _error(self, message: str) -> UserError:
+        return UserError(f"{self._option}: {message}")
 
 
-def _files_in(folder: Path) -> list[Path]:
-    """The training files. Hidden ones are no data: macOS and editors leave them there."""
-    try:
-        files = sorted(
-            file
-            for file in folder.iterdir()
-            if file.suffix.lower() in SUFFIXES and not file.name.startswith(".")
-        )
-    except OSError as error:
-        raise UserError(f"dataset_name: cannot read {folder}: {error.strerror}.") from None
-    if not files:
-        raise UserError(f"dataset_name: the folder {folder} holds no JSON or JSON Lines file.")
-    return [file for file in files if not _HELD_OUT.search(file.stem.lower())] or files
-
-
-def _file_rows(file: Path) -> Rows:
-    """A JSON array or JSON Lines, whatever the suffix: `.json` is in common use for both."""
-    try:
-        text = file.read_text(encoding="utf-8-sig")
-    except OSError as error:
-        raise UserError(f"dataset_name: cannot read {file}: {error.strerror}.") from None
-    except UnicodeDecodeError as error:
-        raise UserError(
-            f"{file} is not UTF-8 text (see byte {error.start}); save it as such."
-        ) from None
-    if re.match(r"\s*\[", text):
-        for number, row in enumerate(_parse(text, file, 1), 1):
-            yield f"{file}, row {number}", row
-    else:
-        for number, line in enumerate(text.split("\n"), 1):
-            if line.strip():
-                yield f"{file}, line {number}", _parse(line, file, number)
-
-
-def _parse(text: str, file: Path, first_line: int) -> Any:
-    try:
-        return _DECODER.decode(text)
-    except json.JSONDecodeError as error:
-        raise UserError(
-            f"{file}, line {first_line + error.lineno - 1}: not valid JSON: {error.msg}. The file "
-            "must be a JSON array of rows, or hold one JSON object on each line."
-        ) from None
-    except (RecursionError, ValueError) as error:
-        raise UserError(f"{file}, from line {first_line}: cannot be read: {error}") from None
-
-
-def _hub_rows(name: str) -> Rows:
-    import datasets  # slow to import, and only the Hub needs it
-
-    try:
-        rows = datasets.load_dataset(name, split="train")
-    except Exception as error:  # of many unrelated types
-        raise UserError(
-            f"dataset_name: {name} is not a file or folder, and the Hub did not give its train "
-            f"split: {first_line(error)}"
-        ) from None
-    for number, row in enumerate(rows, 1):
-        yield f"{name}, row {number}", row
+def _numbered(origin: object, rows: Any) -> Iterator[Placed]:
+    return ((f"{origin}, row {number}", row) for number, row in enumerate(rows, 1))

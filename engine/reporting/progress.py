@@ -9,7 +9,16 @@ from functools import partial
 from typing import Self
 
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+from rich.progress import (
+    BarColumn,
+    MofNCompleteColumn,
+    Progress,
+    ProgressColumn,
+    Task,
+    TextColumn,
+    TimeElapsedColumn,
+)
+from rich.text import Text
 
 from .metrics import StepRecord
 
@@ -19,13 +28,20 @@ def open_console(quiet: bool = False) -> Console:
     return Console(quiet=quiet, markup=False, emoji=False, highlight=False, soft_wrap=True)
 
 
+class _Count(ProgressColumn):
+    def render(self, task: Task) -> Text:
+        return Text(f"{task.completed:,.0f}" if task.completed else "")
+
+
 @contextmanager
-def working(console: Console, words: str, total: int | None = None) -> Iterator[Callable[[], None]]:
+def working(
+    console: Console, words: str, total: int | None = None
+) -> Iterator[Callable[..., None]]:
     """A bar that a terminal shows meanwhile. Calling what this yields advances it."""
     if not console.is_terminal or console.quiet:
-        yield lambda: None
+        yield lambda count=1: None
         return
-    columns = (TextColumn(words), BarColumn(bar_width=14), TimeElapsedColumn())
+    columns = (TextColumn(words), BarColumn(bar_width=14), _Count(), TimeElapsedColumn())
     with Progress(*columns, console=console, transient=True) as bar:
         yield partial(bar.advance, bar.add_task("", total=total))
 

@@ -1,18 +1,16 @@
 """Profiles the real cards and links, and remembers the result."""
 
 import hashlib
-import os
 import statistics
 from contextlib import suppress
 from dataclasses import asdict, astuple, replace
-from pathlib import Path
 
 import numpy as np
 import psutil
 import torch
 import torch.distributed as dist
 
-from ..config import Options
+from ..config import Options, cache_folder
 from ..errors import UserError
 from ..kernels.support import has_fast_path
 from ..model.loading import Loader
@@ -57,7 +55,7 @@ def measure(
     how = (options.recompute == "full", options.cuda_graphs == "none")
     what = (astuple(workload.model), workload.example_tokens, sizes, how)
     where = (names, world.local_size, torch.get_num_threads(), torch.__version__)
-    file = _cache_folder() / f"{hashlib.sha256(repr((what, where)).encode()).hexdigest()[:24]}.json"
+    file = cache_folder() / f"{hashlib.sha256(repr((what, where)).encode()).hexdigest()[:24]}.json"
     cached = None
     if world.rank == 0:
         with suppress(UserError):  # not there, or damaged
@@ -73,10 +71,6 @@ def measure(
                 file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
                 file.write_text(profile.to_json())
     return surveyed.with_timings(profile)
-
-
-def _cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "stagetune")
 
 
 def _mean(timings: list[Timings]) -> Timings:

@@ -95,7 +95,7 @@ def _time_layers(
     """The time of one of `count` layers in a row."""
     whole, rest = divmod(tokens, workload.example_tokens)
     lengths = [workload.example_tokens] * whole + [rest] * (rest > 0)
-    examples = Examples([np.ones((2, length), np.int32) for length in lengths])
+    examples = Examples.of_ones(lengths)
     batcher = MicroBatcher(tokens, 1, False, workload.model.attention_span, 1, 0, 0)
     input_ids, row = to_device(batcher.rows(examples, np.arange(len(lengths)), 0)[0], loader.device)
     hidden = torch.randn(1, tokens, workload.model.hidden, device=loader.device, dtype=loader.dtype)
