@@ -40,8 +40,8 @@ class ChunkedModule(PipelineModule):
         chunks = chunk_specs(loader, plan)
         self.schedule, self.parts = plan.schedule, [0, *accumulate(map(len, chunks))]
         deepspeed.logger.setLevel(logging.ERROR)
-        # Otherwise this op is compiled on the CPU, which needs a C++ compiler, and is never used.
-        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+        # We use none of its ops. It would probe the compilers for all, and build one on the CPU.
+        deepspeed.ops.__compatible_ops__ = {}
         deepspeed.init_distributed()
         with redirect_stdout(io.StringIO()):
             super().__init__(chain(*chunks), num_stages=plan.schedule.num_stages)

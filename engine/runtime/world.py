@@ -1,5 +1,6 @@
 """This process among the ranks: its device, and how they agree on things."""
 
+import ctypes
 import os
 import re
 import socket
@@ -33,6 +34,14 @@ def check_build(capability: tuple[int, int], architectures: list[str]) -> None:
         )
 
 
+def _keep_freed_memory() -> None:
+    """As torch does on a GPU. glibc would return each large tensor's pages, to fault in again."""
+    trim_threshold, most_mappings = -1, -4
+    libc = ctypes.CDLL(None)
+    libc.mallopt(trim_threshold, -1)
+    libc.mallopt(most_mappings, 0)
+
+
 def _interface_towards(host: str) -> str | None:
     """The network interface on the way to an IPv4 host."""
     with socket.socket(type=socket.SOCK_DGRAM) as probe:
@@ -59,6 +68,7 @@ class World:
         self.device = torch.device("cuda", self.local_rank) if has_gpu else torch.device("cpu")
         if not has_gpu:
             torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // self.local_size))
+            _keep_freed_memory()
 
         one_machine = self.local_size == self.size
         if one_machine:
