@@ -38,6 +38,7 @@ def loaded(name, tokenizer=TOKENIZER, advance=lambda count: None, **given):
         ("d.csv", CLEAN),
         ("d.CSV", "\ufeff" + CLEAN.replace("\n", "\r\n")),
         ("d.csv", 'Prompt; COMPLETION\n"a, b\nc";007\n;\n\n"d;e";NA'),
+        ("d.csv", 'prompt, completion\n"a, b\nc", 007\nd;e, "NA"\n'),
         ("d.csv", "My data, 2026\n\n" + CLEAN),
         ("d.csv", ',prompt,completion,,\n0,"a, b\nc",007,,\n1,d;e,NA,,\n'),
         ("d.tsv", 'prompt\tcompletion\n"a, b\nc"\t007\nd;e\tNA\n'),
@@ -108,10 +109,11 @@ def test_a_text_file_is_one_text(folder, monkeypatch):
     ]  # fmt: skip
 
 
-def test_a_separate_validation_file(folder):
+@pytest.mark.parametrize(("train", "held"), [("d.csv", "test.jsonl"), (".", ".")])
+def test_a_separate_validation_file(folder, train, held):
     (folder / "d.csv").write_text(CLEAN)
     tiny.write_lines(folder / "test.jsonl", [{"text": "v"}, {"prompt": "p", "completion": " "}])
-    dataset = loaded("d.csv", validation_file="test.jsonl")
+    dataset = loaded(train, validation_file=held)
     assert (texts(dataset.train), texts(dataset.validation)) == (EXPECTED, ["{<s>v</s>}"])
     assert dataset.num_dropped_rows == 1
 

@@ -23,6 +23,7 @@ class StoredRows:
 
     def __init__(self, options: Options, option: str = "dataset_name") -> None:
         self._options, self._option, self.name = options, option, getattr(options, option)
+        self._is_held = option == "validation_file"
 
     def __iter__(self) -> Iterator[Placed]:
         if not self._files:
@@ -56,12 +57,13 @@ class StoredRows:
                 raise self._error(f"{path} must be a regular file, which every rank can read.")
             return [path]
         looks_like_file = path.suffix.lower() in SUFFIXES + _UNREADABLE
-        if looks_like_file or not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", self.name):
+        is_hub_name = not looks_like_file and re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", self.name)
+        if self._is_held or not is_hub_name:
             raise self._error(f"there is no file or folder {self.name}.")
         return []
 
     def _files_in(self, folder: Path) -> list[Path]:
-        """The training files. Hidden ones are no data: macOS and editors leave them there."""
+        """Those for this side. Hidden files are no data: macOS and editors leave them there."""
         try:
             files = sorted(
                 file
@@ -74,7 +76,9 @@ class StoredRows:
             raise self._error(f"the folder {folder} holds no {', '.join(SUFFIXES)} file.")
         # Beside tables, a text file is a licence or a note.
         files = [file for file in files if file.suffix.lower() != ".txt"] or files
-        return [file for file in files if not _HELD_OUT.search(file.stem.lower())] or files
+        return [
+            f for f in files if bool(_HELD_OUT.search(f.stem.lower())) == self._is_held
+        ] or files
 
     def _file_rows(self, file: Path) -> Iterator[Placed]:
         suffix = file.suffix.lower()

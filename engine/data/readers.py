@@ -57,7 +57,8 @@ def csv_rows(stream: TextIO, file: Path, known: Set[str]) -> Iterator[Placed]:
     skipped, _, separator = first
     stream.seek(0)
     lines = islice(_lines(stream, file), skipped, None)
-    reader = csv.reader(lines, delimiter=separator, strict=True)
+    is_spaced = f"{separator} " in top[skipped]  # then such spaces are no part of a cell
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=is_spaced, strict=True)
     number = skipped + 1
     try:
         names = [name.strip().lower() for name in next(reader)]
