@@ -61,11 +61,14 @@ def usage(options: Options) -> str:
 To try it, in Python:
 
 from peft import AutoPeftModelForCausalLM
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, BitsAndBytesConfig
 
 folder = {options.output_dir!r}
-model = AutoPeftModelForCausalLM.from_pretrained(folder)
+nf4 = BitsAndBytesConfig(
+    load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True
+)
+model = AutoPeftModelForCausalLM.from_pretrained(folder, quantization_config=nf4)
 tokenizer = AutoTokenizer.from_pretrained(folder)
 chat = [{{"role": "user", "content": "Please send 12 chairs to Porto by Friday."}}]
 prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
-print(tokenizer.decode(model.generate(**prompt, max_new_tokens=30)[0]))"""
+print(tokenizer.decode(model.generate(**prompt.to(model.device), max_new_tokens=30)[0]))"""
