@@ -6,7 +6,6 @@ the imports between runs.
 
 import json
 import os
-import socket
 import statistics
 import subprocess
 import sys
@@ -18,12 +17,9 @@ from typing import Any
 
 import torch
 
+from engine.commands.main import free_port, train_rank
+
 ROOT = Path(__file__).resolve().parents[1]
-
-
-def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return int(probe.getsockname()[1])
 
 
 def start(num_ranks: int, command: Sequence[str], gpu: bool, **popen: Any) -> list[Any]:
@@ -90,6 +86,4 @@ def outcome(folder: Path) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    from engine.commands.main import train_rank
-
     train_rank(*json.loads(Path(sys.argv[1]).read_text()))

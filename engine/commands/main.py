@@ -99,6 +99,11 @@ def train_rank(*runs: Sequence[str]) -> NoReturn:
     os._exit(status)
 
 
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return int(probe.getsockname()[1])
+
+
 def _launch(arguments: Sequence[str]) -> None:
     """Becomes DeepSpeed's launcher, on the first visible cards and a free port."""
     wanted = LaunchOptions(**parse(LaunchOptions, arguments, "stagetune train")).num_gpus
@@ -111,8 +116,7 @@ def _launch(arguments: Sequence[str]) -> None:
         raise UserError(f"num_gpus is {count}, but {visible} GPUs are visible.")
     named = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")[:visible]
     cards = named[:count] if visible and named[0] else list(range(count))
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     world = base64.urlsafe_b64encode(json.dumps({"localhost": cards}).encode()).decode()
     launcher = ["-m", "deepspeed.launcher.launch", f"--world_info={world}", f"--master_port={port}"]
     ranks = ["--log_level=error", "--no_local_rank", "--module", "engine", "train", *arguments]

@@ -5,13 +5,13 @@ from dataclasses import replace
 from math import ceil
 
 from . import catalogue
+from .catalogue import GIB
 from .planner import Plan, closest_fit, replay
 from .profiles import Profile
 from .request import Request
 from .schedules import CHUNKS_PER_STAGE
 from .workload import OPTIMIZER_BYTES, Workload
 
-GIB = 2**30
 NF4_BYTES_PER_WEIGHT = 0.516
 MOST_CARDS = 16
 GOOD_SHARE = 0.9

@@ -6,12 +6,11 @@ from typing import Any
 from rich.console import Console
 from rich.table import Table
 
+from ..planning.catalogue import GIB
 from ..planning.planner import Plan
 from ..planning.profiles import Profile
 from . import timeline
 from .metrics import StepRecord
-
-GIB = 2**30
 
 
 @dataclass(frozen=True)
