@@ -1,10 +1,10 @@
 """The planner against real ranks: its predictions, and its choice beside layouts picked by hand.
 
-The planner has only timed single layers, so it was fitted to none of these layouts. The whole list
-runs several times over, so that a slow spell of the machine does not fall on one layout.
+The planner has only timed single layers, so it was fitted to none of these layouts. It times them
+anew before each run, and the whole list runs several times over, so that a slow spell of
+the machine does not fall on one layout.
 """
 
-import os
 import statistics
 import tempfile
 from pathlib import Path
@@ -49,10 +49,9 @@ def main() -> None:
         }
         outcomes: dict[str, list[dict[str, Any]]] = {label: [] for label in LAYOUTS}
         for turn in range(args.rounds):
-            os.environ["XDG_CACHE_HOME"] = f"{scratch}/{turn}"  # the planner times layers anew
             folders = {label: Path(scratch, str(turn), label) for label in LAYOUTS}
             runs = [common | LAYOUTS[label] | {"output_dir": folders[label]} for label in LAYOUTS]
-            ranks.train_each(2, runs, gpu=torch.cuda.device_count() > 1)
+            ranks.train_each(2, runs, gpu=torch.cuda.device_count() > 1, times_anew=True)
             for label, folder in folders.items():
                 outcomes[label].append(ranks.outcome(folder))
     found = []

@@ -4,12 +4,14 @@ Ranks get a card each, or share one over NCCL, or take a share of the CPU's core
 transformers' own device_map runs beside them.
 """
 
+import json
 import tempfile
 from pathlib import Path
 
 import torch
 
 from . import peer, ranks, results
+from .turns import Command, in_turn
 from .workloads import write_checkpoint, write_config, write_rows
 
 
@@ -47,7 +49,8 @@ def main() -> None:
         found = [{"label": name, **ranks.outcome(Path(scratch, name))} for name in names]
         if num_cards == args.ranks:
             write_checkpoint(model, args.shape, "cpu")
-            found += peer.time_peer("device_map", model, rows, args.micro_batches, ["none:1"], {})
+            stock = peer.command("device_map", model, rows, args.micro_batches, ["none:1"], {})
+            found += json.loads((next(in_turn([Command(*stock)])) or "[]").splitlines()[-1])
     for result in found:
         result["note"] = f"{result['tokens_per_second'] / found[0]['tokens_per_second']:.2f}x"
     title = f"{args.shape} shape on {args.ranks} {where}, {args.micro_batches} micro-batches"

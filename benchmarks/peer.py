@@ -7,7 +7,6 @@ import argparse
 import json
 import os
 import statistics
-import subprocess
 import sys
 import time
 from collections.abc import Sequence
@@ -22,31 +21,38 @@ def load_unsloth(folder: str, adapter: dict[str, Any], length: int) -> tuple[Any
     os.environ["UNSLOTH_DISABLE_STATISTICS"] = "1"
     from unsloth import FastLanguageModel
 
+    sys.stdin.read()  # waits for its turn
     model, _ = FastLanguageModel.from_pretrained(folder, max_seq_length=length, load_in_4bit=True)
     model = FastLanguageModel.get_peft_model(model, use_gradient_checkpointing="unsloth", **adapter)
     return model, lambda on: FastLanguageModel.for_training(model, use_gradient_checkpointing=on)
 
 
-def load_stock(
-    folder: str, adapter: dict[str, Any], liger: bool, device_map: Any
-) -> tuple[Any, Any]:
+def load_base(folder: str, device_map: Any) -> Any:
     import torch
-    from peft import LoraConfig, get_peft_model
     from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
-    if liger:
-        from liger_kernel.transformers import apply_liger_kernel_to_llama
-
-        apply_liger_kernel_to_llama()
     nf4 = BitsAndBytesConfig(
         load_in_4bit=True,
         bnb_4bit_quant_type="nf4",
         bnb_4bit_use_double_quant=True,
         bnb_4bit_compute_dtype=torch.bfloat16,
     )
-    base = AutoModelForCausalLM.from_pretrained(
+    return AutoModelForCausalLM.from_pretrained(
         folder, dtype=torch.bfloat16, quantization_config=nf4, device_map=device_map
     )
+
+
+def load_stock(
+    folder: str, adapter: dict[str, Any], liger: bool, device_map: Any
+) -> tuple[Any, Any]:
+    from peft import LoraConfig, get_peft_model
+
+    if liger:
+        from liger_kernel.transformers import apply_liger_kernel_to_llama
+
+        apply_liger_kernel_to_llama()
+    sys.stdin.read()  # waits for its turn
+    base = load_base(folder, device_map)
     # 16-bit adapters spare peft a float32 copy of every input: its fastest setting.
     model = get_peft_model(
         base, LoraConfig(task_type="CAUSAL_LM", **adapter), autocast_adapter_dtype=False
@@ -112,20 +118,19 @@ def time_steps(model: Any, rows: list[Any], batch_size: int, per_micro_batch: in
     }
 
 
-def time_peer(
+def command(
     name: str,
     model: Path,
     rows: Path,
     batch_size: int,
     settings: Sequence[str],
     adapter: dict[str, Any],
-) -> Any:
-    """Runs this file, beside the model, where Unsloth may leave its cache."""
-    command = [sys.executable, __file__, name, str(model), str(rows), f"--batch_size={batch_size}"]
-    command += [f"--setting={setting}" for setting in settings]
-    command += [f"--{option}={value}" for option, value in adapter.items()]
-    done = subprocess.run(command, cwd=model, stdout=subprocess.PIPE, text=True, check=True)
-    return json.loads(done.stdout.splitlines()[-1])
+) -> tuple[list[str], int, Path]:
+    """A `Command`: this file, run beside the model, where Unsloth may leave its cache."""
+    arguments = [__file__, name, str(model), str(rows), f"--batch_size={batch_size}"]
+    arguments += [f"--setting={setting}" for setting in settings]
+    arguments += [f"--{option}={value}" for option, value in adapter.items()]
+    return arguments, 1, model.parent
 
 
 def main() -> None:

@@ -22,26 +22,28 @@ from engine.commands.main import free_port, train_rank
 ROOT = Path(__file__).resolve().parents[1]
 
 
-def start(num_ranks: int, command: Sequence[str], gpu: bool, **popen: Any) -> list[Any]:
+def start(
+    num_ranks: int, command: Sequence[str], gpu: bool, env: Any = None, **popen: Any
+) -> list[Any]:
     """`python *command` once per rank. With fewer cards than ranks, all share the first."""
-    common = os.environ | {"WORLD_SIZE": str(num_ranks), "MASTER_PORT": str(free_port())}
+    common = os.environ | (env or {})
+    if num_ranks > 1:  # a lone process may be another trainer's, which these would mislead
+        common |= {"WORLD_SIZE": str(num_ranks), "MASTER_PORT": str(free_port())}
     if not gpu:
         common["CUDA_VISIBLE_DEVICES"] = ""
     ranks = []
     for rank in range(num_ranks):
-        own = {"RANK": str(rank), "LOCAL_RANK": str(rank)}
-        if gpu and torch.cuda.device_count() < num_ranks:
+        own = {"RANK": str(rank), "LOCAL_RANK": str(rank)} if num_ranks > 1 else {}
+        if gpu and num_ranks > max(1, torch.cuda.device_count()):
             # NCCL refuses two ranks on one card, unless it takes them for two hosts.
             own |= {"LOCAL_RANK": "0", "NCCL_HOSTID": f"rank{rank}", "NCCL_IB_DISABLE": "1"}
-        ranks.append(
-            subprocess.Popen([sys.executable, *command], env=common | own, cwd=ROOT, **popen)
-        )
+        settings: dict[str, Any] = {"env": common | own, "cwd": ROOT} | popen
+        ranks.append(subprocess.Popen([sys.executable, *command], **settings))
     return ranks
 
 
-def run(num_ranks: int, command: Sequence[str], gpu: bool) -> None:
-    """Starts the ranks and waits. If one fails, the others are stopped."""
-    ranks = start(num_ranks, command, gpu)
+def wait(ranks: Sequence[Any]) -> list[int | None]:
+    """Their exit statuses. If one fails, the others are stopped."""
     try:
         while None in (codes := [rank.poll() for rank in ranks]) and not any(codes):
             time.sleep(0.1)
@@ -49,7 +51,11 @@ def run(num_ranks: int, command: Sequence[str], gpu: bool) -> None:
         for rank in ranks:
             rank.kill()
             rank.wait()
-    if any(codes):
+    return codes
+
+
+def run(num_ranks: int, command: Sequence[str], gpu: bool) -> None:
+    if any(codes := wait(start(num_ranks, command, gpu))):
         raise RuntimeError(f"the ranks ended with {codes}")
 
 
@@ -57,11 +63,13 @@ def flags(options: dict[str, Any]) -> list[str]:
     return [f"--{name}={value}" for name, value in options.items()]
 
 
-def train_each(num_ranks: int, runs: Sequence[dict[str, Any]], gpu: bool) -> None:
+def train_each(
+    num_ranks: int, runs: Sequence[dict[str, Any]], gpu: bool, times_anew: bool = False
+) -> None:
     with tempfile.NamedTemporaryFile("w", suffix=".json") as file:
         json.dump(list(map(flags, runs)), file)
         file.flush()
-        run(num_ranks, ["-m", "benchmarks.ranks", file.name], gpu)
+        run(num_ranks, ["-m", "benchmarks.ranks", file.name, *["anew"] * times_anew], gpu)
 
 
 def metrics(folder: Path) -> list[dict[str, Any]]:
@@ -86,4 +94,8 @@ def outcome(folder: Path) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
+    if sys.argv[2:]:
+        from engine.runtime import measure
+
+        measure.cache_folder = lambda: Path(os.devnull)  # nothing can be kept there
     train_rank(*json.loads(Path(sys.argv[1]).read_text()))

@@ -43,9 +43,9 @@ def save_rates(file: Path, title: str, results: list[dict[str, Any]]) -> None:
     figure.savefig(file.with_suffix(".png"), dpi=110)
 
 
-def show(results: list[dict[str, Any]]) -> None:
+def show(results: list[dict[str, Any]], prefix: str = "") -> None:
     for result in results:
-        print(f"{result['label']:<44} {_figure(result)}")
+        print(f"{prefix}{result['label']:<44} {_figure(result)}", flush=True)
 
 
 def _figure(result: dict[str, Any]) -> str:

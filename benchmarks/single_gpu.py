@@ -4,12 +4,13 @@ Each workload gets a JSON file and a plot. All but the reference run a slice of 
 with the whole embedding and head, and leave our layout to the planner.
 """
 
+import json
 import tempfile
-import time
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -17,9 +18,9 @@ from engine.planning import catalogue
 from engine.planning.memory import ALLOCATOR_SHARE
 
 from . import peer, ranks, results
-from .workloads import tokenise, write_checkpoint, write_rows
+from .turns import Command, in_turn, training
+from .workloads import checkpoint_in, tokenise, write_rows
 
-NUM_STEPS = 4
 PEERS = {"unsloth": "unsloth", "liger": "liger_kernel", "transformers": "peft"}
 
 
@@ -28,6 +29,7 @@ class Workload:
     shape: str = "8b-slice"
     length: int = 2048
     batch_size: int = 16
+    num_steps: int = 4
     peer_settings: tuple[str, ...] = ("none:4", "none:8")
     adapter: dict[str, Any] = field(default_factory=dict)
     layout: dict[str, Any] = field(default_factory=dict)
@@ -49,27 +51,17 @@ WORKLOADS = {
 }  # fmt: skip
 
 
-def time_ours(common: dict[str, Any], matmul: str, gib: int | None, folder: Path) -> dict[str, Any]:
-    options = common | {"matmul": matmul, "output_dir": folder}
-    if gib:
-        context = catalogue.context_bytes(catalogue.short_name(torch.cuda.get_device_name()), False)
-        options["max_memory"] = int(gib * 2**30 * (1 + ALLOCATOR_SHARE)) + context
-    start = time.perf_counter()
-    ranks.run(1, ["launch/train.py", *ranks.flags(options)], gpu=True)
-    later_steps = sum(line["step_seconds"] for line in ranks.metrics(folder)[1:])
-    return {
-        "label": f"stagetune, {matmul}{f', within {gib} GiB' if gib else ''}",
-        "first_step_seconds": time.perf_counter() - start - later_steps,
-        **ranks.outcome(folder),
-    }
+class Run(NamedTuple):
+    workload: str
+    label: str
+    command: Command
+    folder: Path | None
+    """Where ours leaves its metrics. A peer prints its results."""
 
 
-def compare(name: str, workload: Workload, args: Any, scratch: Path) -> None:
-    model = (args.models or scratch) / workload.shape
-    if not model.exists():
-        write_checkpoint(model, workload.shape, "cuda")
-        torch.cuda.empty_cache()
-    rows, num_rows = scratch / f"{name}.jsonl", workload.batch_size * NUM_STEPS
+def runs_of(name: str, workload: Workload, args: Any, scratch: Path) -> Iterator[Run]:
+    model = checkpoint_in(args.models or scratch, workload.shape)
+    rows, num_rows = scratch / f"{name}.jsonl", workload.batch_size * workload.num_steps
     if workload.data:
         tokenise(workload.data, args.tokenizer, rows, num_rows, workload.length)
     else:
@@ -79,30 +71,26 @@ def compare(name: str, workload: Workload, args: Any, scratch: Path) -> None:
         "dataset_name": rows,
         "max_length": workload.length,
         "batch_size": workload.batch_size,
-        "max_steps": NUM_STEPS,
+        "max_steps": workload.num_steps,
         "shuffle": False,
     } | workload.adapter | workload.layout  # fmt: skip
-    found: list[dict[str, Any]] = []
-
-    def add(*more: dict[str, Any]) -> None:
-        found.extend(each | {"note": f"{each['peak_bytes'] / 2**30:.1f} GiB"} for each in more)
-        title = f"{name}: {workload.shape}, NF4, on one {torch.cuda.get_device_name()}"
-        results.save_rates(args.output / f"single_gpu_{name}", title, found)
-
     for trainer in args.trainers:
-        if trainer not in PEERS:
-            for gib in workload.tensor_gib:
-                add(time_ours(common, trainer, gib, scratch / f"{name}-{trainer}-{gib}"))
-        elif find_spec(PEERS[trainer]):
-            settings = workload.peer_settings
-            add(
-                *peer.time_peer(
-                    trainer, model, rows, workload.batch_size, settings, workload.adapter
-                )
-            )
-        else:
+        if trainer in PEERS and find_spec(PEERS[trainer]):
+            settings = workload.batch_size, workload.peer_settings, workload.adapter
+            yield Run(name, trainer, Command(*peer.command(trainer, model, rows, *settings)), None)
+        elif trainer in PEERS:
             print(f"{trainer} is not installed, and is left out.")
-    results.show(found)
+        for gib in () if trainer in PEERS else workload.tensor_gib:
+            folder = scratch / f"{name}-{trainer}-{gib}"
+            options = common | {"matmul": trainer, "output_dir": folder} | within(gib)
+            label = f"stagetune, {trainer}{f', within {gib} GiB' if gib else ''}"
+            yield Run(name, label, training(options), folder)
+
+
+def within(gib: int | None) -> dict[str, int]:
+    """The option that holds our tensors to so many GiB."""
+    context = catalogue.context_bytes(catalogue.short_name(torch.cuda.get_device_name()), False)
+    return {"max_memory": int(gib * 2**30 * (1 + ALLOCATOR_SHARE)) + context} if gib else {}
 
 
 def main() -> None:
@@ -116,11 +104,25 @@ def main() -> None:
     args = parser.parse_args()
     chosen = {name: WORKLOADS[name] for name in args.workloads}
     for file in args.data:
-        settings = ("none:4", "none:8", "none:16")
-        chosen[file.stem] = Workload(batch_size=32, peer_settings=settings, data=file)
+        settings = ("none:8", "none:16")
+        chosen[file.stem] = Workload(num_steps=6, batch_size=32, peer_settings=settings, data=file)
+    found: dict[str, list[dict[str, Any]]] = {name: [] for name in chosen}
     with tempfile.TemporaryDirectory() as scratch:
-        for name, workload in chosen.items():
-            compare(name, workload, args, Path(scratch))
+        runs = [run for each in chosen.items() for run in runs_of(*each, args, Path(scratch))]
+        for run, output in zip(runs, in_turn([run.command for run in runs]), strict=True):
+            if output is None:
+                print(f"{run.workload}: {run.label} failed.")
+                continue
+            ours = run.folder and [{"label": run.label, **ranks.outcome(run.folder)}]
+            new = ours or json.loads(output.splitlines()[-1])
+            new = [each | {"note": f"{each['peak_bytes'] / 2**30:.1f} GiB"} for each in new]
+            results.show(new, f"{run.workload}: ")
+            found[run.workload] += new
+            card, shape = torch.cuda.get_device_name(), chosen[run.workload].shape
+            title = f"{run.workload}: {shape}, NF4, on one {card}"
+            results.save_rates(
+                args.output / f"single_gpu_{run.workload}", title, found[run.workload]
+            )
 
 
 if __name__ == "__main__":

@@ -7,30 +7,26 @@ measured passes through the simulator with the catalogue's link.
 import os
 import random
 import tempfile
-from collections import deque
-from collections.abc import Hashable
 from pathlib import Path
 from typing import Any
 
 os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")  # as train sets it
 
 import torch
-from torch import Tensor
 
 from engine.commands.job import Job
 from engine.config import Options
 from engine.data.micro_batches import MicroBatcher
 from engine.planning import catalogue
-from engine.planning.memory import SENDS_PER_LINK
 from engine.planning.planner import Plan, replay
 from engine.planning.profiles import Profile
 from engine.planning.schedules import Action, Pass, program
 from engine.planning.simulator import simulate
-from engine.runtime.executor import Executor
 from engine.runtime.measure import measure, survey
 from engine.runtime.meter import Meter
-from engine.runtime.optimizer import make_optimizer
 from engine.runtime.pipeline import chunk_specs
+from engine.runtime.stage import Stage
+from engine.runtime.transfers import NoNeighbours
 from engine.runtime.world import World
 
 from . import results
@@ -38,8 +34,12 @@ from .workloads import write_config
 
 # shape, stages, example length (0: from 64 to 1,024, a third of each unsupervised), options
 CASES: dict[str, tuple[str, int, int, dict[str, Any]]] = {
-    "8b, 2 x 36 GiB, auto": ("8b", 2, 2048, {"max_memory": "36GiB", "batch_size": 32}),
-    "8b, 2 x 9 GiB, auto": ("8b", 2, 2048, {"max_memory": "9GiB"}),
+    "8b, 2 x 36 GiB, 16 rows": (
+        "8b", 2, 2048, {"max_memory": "36GiB", "batch_size": 64, "micro_batch_tokens": 8192}
+    ),
+    "8b, 2 x 9 GiB, 16 rows": (
+        "8b", 2, 2048, {"max_memory": "9GiB", "batch_size": 32, "micro_batch_tokens": 4096}
+    ),
     "8b, gpipe, 20,12": (
         "8b", 2, 2048, {"schedule": "gpipe", "partition": "20,12", "recompute": "full"}
         | {"micro_batch_tokens": 6144},
@@ -47,31 +47,9 @@ CASES: dict[str, tuple[str, int, int, dict[str, Any]]] = {
     "8b, head alone": ("8b", 2, 2048, {"partition": "32,0", "micro_batch_tokens": 2048}),
     "8b, mixed lengths": ("8b", 2, 0, {"schedule": "interleaved", "batch_size": 64}),
     "8b, short rows": ("8b", 2, 0, {"batch_size": 16, "micro_batch_tokens": 1024}),
-    "70b, 4 x 24 GiB, auto": ("70b", 4, 2048, {"max_memory": "24GiB", "batch_size": 8}),
+    "70b, 4 x 24 GiB, auto": ("70b", 4, 2048, {"max_memory": "24GiB", "batch_size": 6}),
     "1b, r=64, dropout": ("1b", 2, 0, {"lora_r": 64, "lora_dropout": 0.05, "batch_size": 128}),
 }  # fmt: skip
-
-
-class NoNeighbours:
-    """Stands in for `Transfers`: noise arrives, and what is sent is held for as long."""
-
-    def __init__(self, hidden: int, device: torch.device) -> None:
-        self._hidden, self._device = hidden, device
-        self._received: dict[Hashable, Tensor] = {}
-        self._sent: dict[int, deque[Tensor]] = {}
-
-    def send(self, tensor: Tensor, stage: int) -> None:
-        self._sent.setdefault(stage, deque(maxlen=SENDS_PER_LINK)).append(tensor.detach())
-
-    def receive(self, key: Hashable, tokens: int, stage: int) -> None:
-        shape = (1, tokens, self._hidden)
-        self._received[key] = torch.randn(shape, dtype=torch.bfloat16, device=self._device)
-
-    def take(self, key: Hashable) -> Tensor:
-        return self._received.pop(key)
-
-    def finish(self) -> None:
-        self._sent.clear()
 
 
 def make_job(
@@ -92,14 +70,12 @@ def run_stage(job: Job, plan: Plan, stage: int, batches: Any, device: torch.devi
     """The seconds of each pass and of the update, and the peak memory."""
     meter = Meter(device)
     meter.reset_peak()
-    specs = chunk_specs(job.loader(device, None), plan)
+    specs = chunk_specs(loader := job.loader(device, None), plan)
     chunks = {c: [spec.build() for spec in specs[c]] for c in plan.schedule.chunks_of(stage)}
-    layers = torch.nn.ModuleList(layer for chunk in chunks.values() for layer in chunk)
-    optimizer = make_optimizer([p for p in layers.parameters() if p.requires_grad], job.options)
-    transfers: Any = NoNeighbours(job.shape.hidden, device)
-    executor = Executor(plan, stage, chunks, transfers, device, 0)
+    alone = Stage(loader, plan, stage, chunks, job.options)
+    executor, optimizer = alone.executor, alone.optimizer
     for _ in range(2 + plan.cuda_graphs):  # the last round is timed
-        executor.run(batches, 1.0)
+        executor.run(batches, NoNeighbours(alone.allocate), 1.0)
         start = meter.mark()
         if optimizer:
             optimizer.step()

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+import torch
 from tokenizers import Tokenizer, models
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, PreTrainedTokenizerFast
 
@@ -17,6 +18,9 @@ from engine.data.files import StoredRows
 SHAPES = {
     "70b": (80, 8192, 28672, 64, 8, 128256),
     "70b-slice": (4, 8192, 28672, 64, 8, 128256),
+    "30b": (60, 6656, 17920, 52, 52, 32000),
+    "13b": (40, 5120, 13824, 40, 40, 32000),
+    "7b": (32, 4096, 11008, 32, 32, 32000),
     "8b": (32, 4096, 14336, 32, 8, 128256),
     "8b-slice": (8, 4096, 14336, 32, 8, 128256),
     "wide-vocabulary": (42, 3584, 14336, 28, 7, 256000),
@@ -44,8 +48,6 @@ def write_config(folder: Path, shape: str, **changes: Any) -> Path:
 
 def write_checkpoint(folder: Path, shape: str, device: str, **changes: Any) -> Path:
     """A whole model with random weights and a token tokenizer, for trainers that need files."""
-    import torch
-
     config = LlamaConfig.from_pretrained(write_config(folder, shape, **changes))
     with torch.device(device):
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
@@ -54,6 +56,14 @@ def write_checkpoint(folder: Path, shape: str, device: str, **changes: Any) -> P
     words = models.WordLevel({word: i for i, word in enumerate(special.values())}, "<unk>")
     PreTrainedTokenizerFast(tokenizer_object=Tokenizer(words), **special).save_pretrained(folder)
     return folder
+
+
+def checkpoint_in(models: Path, shape: str) -> Path:
+    """The shape's checkpoint in a folder of them, written on the GPU if it is not there yet."""
+    if not (models / shape / "tokenizer.json").exists():
+        write_checkpoint(models / shape, shape, "cuda")
+        torch.cuda.empty_cache()
+    return models / shape
 
 
 def write_rows(file: Path, num_rows: int, length: int, shape: str) -> Path:

@@ -15,6 +15,8 @@ LearningRateCurve = Literal["cosine", "linear", "constant", "constant_with_warmu
 DEFAULT_BATCH_SIZE = 32
 HEAD_CHUNK_TOKENS = 1024
 """The tokens whose logits the head holds at once, and which the planner makes room for."""
+HEAD_SLICE_ROWS = 8192
+"""The rows of an offloaded head that are on the card at once."""
 COLUMNS = frozenset(
     {"instruction", "input", "output", "messages", "conversations", "system", "tools", "prompt",
      "completion", "text", "input_ids", "labels", "attention_mask"}
@@ -122,10 +124,14 @@ class Options:
         "Layout", None, "A transformers device map, or a file with one, in place of partition.")
     max_memory: str | dict[int | str, str | int] | None = _option(
         "Layout", None, "The memory to use of each GPU, CUDA context included: 22GiB, or "
-        "22GiB,10GiB, or a transformers map. What is free, if not given.")
+        "22GiB,10GiB, or a transformers map, whose cpu entry bounds offloading. What is free, if "
+        "not given.")
     recompute: Literal["auto", "none", "full"] = _option(
         "Layout", "auto", "Which layers drop their activations and compute them again for the "
         "backward pass. auto picks as few as fit.")
+    offload: Literal["auto", "none", "full"] = _option(
+        "Layout", "auto", "What is kept in host memory. auto picks the least that fits: the "
+        "embedding, then saved activations, optimizer state and frozen layers.")
     cuda_graphs: Literal["auto", "none", "full"] = _option(
         "Layout", "auto", "Replay the layers from CUDA graphs, which speeds up short rows and "
         "takes more memory. auto does so where that pays.")

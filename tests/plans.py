@@ -1,6 +1,7 @@
 """Models and cards for the planner's tests, with no torch."""
 
 from engine.planning import catalogue
+from engine.planning.offload import Allowance, Level
 from engine.planning.problem import Problem, Rows
 from engine.planning.workload import ModelShape, Workload
 
@@ -32,6 +33,6 @@ def job(model, gpus, batch_size=16, length=2048, gib=None):
     return workload, profile.with_memory([int(g * GIB) for g in gib]) if gib else profile
 
 
-def problem(workload, profile, schedule, recompute="auto"):
+def problem(workload, profile, schedule, recompute="auto", most=Level.NONE):
     rows = Rows(workload, profile, max(workload.lengths), 1, False)
-    return Problem(workload, profile, schedule, rows, recompute)
+    return Problem(workload, profile, schedule, rows, recompute, Allowance(most))

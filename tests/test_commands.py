@@ -331,13 +331,20 @@ def test_the_plan_table_and_its_trace(stagetune, options, tmp_path):
 
 def test_a_plan_that_does_not_fit_says_what_would(stagetune, llama_7b):
     def plan(*changes):
-        given = [llama_7b, "--gpus=2xrtx2060", "--quantization=none", "--batch_size=4", *changes]
+        given = [
+            llama_7b,
+            "--gpus=2xrtx2060",
+            "--quantization=none",
+            "--batch_size=4",
+            "--offload=none",
+            *changes,
+        ]
         return stagetune("plan", *given).out
 
     refused = json.loads(plan("--json"))
     assert refused["fits"] is False
     assert refused["advice"] in plan()
-    nf4, *_, cards, size = refused["advice"].split("would fit: ")[1].split("; ")
+    _, nf4, *_, cards, size = refused["advice"].split("would fit: ")[1].split("; ")
     assert nf4 == "quantization nf4"
     for cure in (
         "--quantization=nf4",

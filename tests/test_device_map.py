@@ -31,8 +31,16 @@ def on(*devices):
     ],
 )
 def test_a_map_becomes_chunks(value, placement, counts):
-    schedule, found = read_device_map(value, PARTS)
+    schedule, found, _ = read_device_map(value, PARTS)
     assert (schedule.placement, found) == (placement, counts)
+
+
+def test_a_part_on_cpu_is_offloaded_by_the_gpu_before_it():
+    given = on("cpu", 1, "cpu", 0, "cpu", "cpu")
+    schedule, counts, on_host = read_device_map(given, PARTS)
+    assert (schedule.placement, counts, on_host) == ((1, 0), (2, 2), {0, 2, 4, 5})
+    with pytest.raises(UserError, match="offload none forbids"):
+        Request.read(Options(device_map=given, offload="none"), PARTS, 2)
 
 
 @pytest.mark.parametrize("value", ["auto", "balanced", None])
@@ -45,7 +53,7 @@ def test_an_automatic_map_leaves_the_choice_to_the_planner(value):
     [
         (on(0, 1, 0, 1, 0, 1), r"in the order \[0, 1, 0, 1, 0, 1\]"),
         (on(0, 0, 0, 1, 1, 1) | {"model.layers.2.mlp": 0}, "splits model.layers.2"),
-        (on(0, 0, 0, 1, 1, "cpu"), "puts lm_head on 'cpu'"),
+        (on(0, 0, 0, 1, 1, "disk"), "puts lm_head on 'disk'"),
         (on(2, 2, 2, 3, 3, 3), "--include"),
         ({"model": 0}, "no entry for lm_head"),
         (on(0, 0, 0, 1, 1, 1) | {"model.layers.4": 1}, "there is no model.layers.4"),
@@ -67,7 +75,7 @@ def test_a_map_that_no_pipeline_can_follow_is_told_why(value, message):
     ],
 )
 def test_max_memory_takes_units(value, sizes):
-    assert read_max_memory(value, 2) == sizes
+    assert read_max_memory(value, 2) == (sizes, 30 * GIB if "cpu" in value else None)
 
 
 @pytest.mark.parametrize(

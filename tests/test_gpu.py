@@ -1,15 +1,19 @@
 """The compiled path on NCCL ranks, which share a card if there is only one."""
 
+import json
 import os
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from statistics import median
 
 import pytest
 import torch
 
-from benchmarks.ranks import metrics, train_each
+from benchmarks.ranks import flags, metrics, start, train_each, wait
+from engine.planning import catalogue
 
 from . import oracle, tiny
+from .test_parity import PARTLY_ON_CPU
 
 pytestmark = pytest.mark.gpu
 
@@ -23,6 +27,8 @@ HALF_PRECISION = {
     "16-bit": {"quantization": "none", "recompute": "none"},
     "dropout": {"recompute": "full", "lora_dropout": 0.2},
     "float16": {"dtype": "float16", "recompute": "none"},
+    "offload": {"offload": "full", "recompute": "full"},
+    "offload-map": {"device_map": json.dumps(PARTLY_ON_CPU), "recompute": "none"},
     "graphs": {"cuda_graphs": "full", "recompute": "none", "schedule": "v"},
     "graphs-dropout": {"cuda_graphs": "full", "recompute": "full", "lora_dropout": 0.2},
 }
@@ -41,13 +47,21 @@ OTHERS = {
     "validation": STEPS | {"val_set_size": 5, "cuda_graphs": "full"},
     "steps": STEPS,
     "adamw-8bit": STEPS | {"optim": "adamw_8bit", "learning_rate": 1e-4},
+    "adamw-offload": STEPS | {"optim": "adamw", "learning_rate": 1e-4, "offload": "full"},
+    "adamw-8bit-offload": STEPS | {"optim": "adamw_8bit", "learning_rate": 1e-4, "offload": "full"},
+    "float32-offload": {
+        "dtype": "float32",
+        "offload": "full",
+        "max_steps": 2,
+        "learning_rate": 0.1,
+    },
     "steps-graphs": STEPS | {"cuda_graphs": "full", "schedule": "gpipe"},
     "steps-graphs-replicas": STEPS | {"cuda_graphs": "full", "num_stages": 1},
 }
 
 
 @pytest.fixture(scope="module")
-def runs(options, tmp_path_factory):
+def runs(options, tmp_path_factory, pytestconfig, request):
     """One step of SGD with no clipping, so that an update is the gradient."""
     root = tmp_path_factory.mktemp("gpu")
     model = tiny.write_model(root / "model", tied=True, **SHAPE)
@@ -62,9 +76,11 @@ def runs(options, tmp_path_factory):
         "max_steps": 1,
         "max_grad_norm": 0,
     }
-    found = {}
+    found, selected = {}, " ".join(item.name for item in request.session.items)
     for name, changes in (HALF_PRECISION | EIGHT_BITS | OTHERS).items():
         if changes.get("matmul") == "fp8" and torch.cuda.get_device_capability() < (8, 9):
+            continue
+        if pytestconfig.option.keyword and f"[{name}]" not in selected:
             continue
         dropout = changes.get("lora_dropout", 0)
         adapter = tiny.write_adapter(root / f"start-{dropout}", model, r=8, lora_dropout=dropout)
@@ -103,13 +119,37 @@ def test_later_steps_track_the_oracle(runs, case):
     oracle.assert_matches(runs[case], tolerance=5e-2, device="cuda", dtype="float32")
 
 
-def test_eight_bit_adamw_moves_as_the_oracles_does(runs):
-    assert oracle.update_cosine(runs["adamw-8bit"], device="cuda", dtype="float32") > 0.98
+@pytest.mark.parametrize("case", ["adamw-8bit", "adamw-offload", "adamw-8bit-offload"])
+def test_adamw_moves_as_the_oracles_does(runs, case):
+    assert oracle.update_cosine(runs[case], device="cuda", dtype="float32") > 0.98
 
 
-def test_float32_matches_the_oracle(runs):
-    oracle.assert_matches(runs["float32"], device="cuda")
+@pytest.mark.parametrize("case", ["float32", "float32-offload"])
+def test_float32_matches_the_oracle(runs, case):
+    oracle.assert_matches(runs[case], device="cuda")
 
 
-def test_stock_peft_gives_the_validation_loss_with_the_saved_adapter(runs):
-    oracle.assert_validation_matches(runs["validation"], 2e-3, device="cuda")
+@pytest.mark.parametrize("case", ["validation"])
+def test_stock_peft_gives_the_validation_loss_with_the_saved_adapter(runs, case):
+    oracle.assert_validation_matches(runs[case], 2e-3, device="cuda")
+
+
+def test_a_plan_that_runs_out_of_memory_in_its_trial_is_made_again(options, tmp_path):
+    model = tiny.write_model(tmp_path / "model", tied=True, **SHAPE)
+    context = catalogue.context_bytes(catalogue.short_name(torch.cuda.get_device_name()), True)
+    given = options | {
+        "model_name_or_path": model,
+        "init_adapter": tiny.write_adapter(tmp_path / "start", model),
+        "dataset_name": tiny.write_rows(tmp_path / "rows.jsonl", [1024] * 8),
+        "output_dir": tmp_path / "run",
+        "micro_batch_tokens": 4096,
+        "max_steps": 1,
+        "schedule": "gpipe",
+        "partition": "4,1",
+        "max_memory": f"{context + 600 * 2**20},{context + 2**30}",
+    }
+    ranks = start(2, ["-m", "tests.hopeful_rank", *flags(given)], True, stdout=subprocess.PIPE)
+    assert wait(ranks) == [0, 0]
+    print(text := ranks[0].stdout.read().decode())
+    assert "The trial ran out of memory on rank 0." in text
+    oracle.assert_matches(given, device="cuda")

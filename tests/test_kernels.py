@@ -11,7 +11,8 @@ from engine.kernels import eight_bit
 from engine.kernels.attention import fused_attention, plain_attention
 from engine.kernels.dropout import dropout
 from engine.kernels.formats import FORMATS, bnb
-from engine.kernels.head import head_loss
+from engine.kernels.head import Projection, head_losses
+from engine.kernels.host import mapped
 from engine.kernels.matmul import Precision, lora_matmul
 from engine.kernels.stacks import Stack
 
@@ -109,6 +110,14 @@ def test_rotation_keeps_an_outlier_from_swamping_its_row():
     assert distance(found, x @ weight.T) < 0.02
 
 
+def test_what_all_tokens_share_is_not_rounded_to_fp8():
+    stack, parts, weight = eight_bit_case("nf4", (64,), 1024, "cpu", torch.float32)
+    x = torch.randn(16, 1024) + 20 * torch.randn(1024)
+    scales = eight_bit.row_scales(weight, "fp8")
+    found = eight_bit.multiply(x, stack, parts, scales, "fp8", False, None)
+    assert distance(found, x @ weight.T) < 0.005
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("matmul", ["int8", "fp8"])
 @pytest.mark.parametrize("backward", [False, True])
@@ -135,6 +144,7 @@ def test_eight_bit_kernels_equal_their_twin(
         torch.randn(shape, device="cuda", dtype=dtype)
         for shape in ((tokens, weight.shape[1]), (tokens, 20), (len(weight), 20))
     )
+    x += 1
     x[1], x[2, 5] = 0, float("inf")
     arguments = stack, parts, eight_bit.row_scales(weight, matmul), matmul, backward
     found = eight_bit.multiply(x, *arguments, (u / 8, side.T))
@@ -184,15 +194,34 @@ def test_attention_equals_a_dense_mask(device, lengths):
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize(("tokens", "vocabulary"), [(1, 33), (HEAD_CHUNK_TOKENS + 3, 9001)])
-def test_head_loss_equals_cross_entropy(device, dtype, tokens, vocabulary):
+@pytest.mark.parametrize("plain", [True, False])
+def test_head_losses_equal_cross_entropy(device, dtype, tokens, vocabulary, plain):
     hidden = torch.randn(tokens, 32, device=device, dtype=dtype, requires_grad=True)
-    weight = torch.randn(vocabulary, 32, device=device, dtype=dtype) * 0.3
-    targets = torch.randint(vocabulary, (tokens,), device=device)
-    expected = functional.cross_entropy(hidden.float() @ weight.float().T, targets, reduction="sum")
-    found = head_loss(hidden, weight, targets)
+    weight, bias = (
+        torch.randn(vocabulary, *n, device=device, dtype=dtype) * 0.3 for n in ([32], [])
+    )
+    targets, grad = (
+        torch.randint(vocabulary, (tokens,), device=device),
+        torch.rand(tokens).to(device),
+    )
+    head, logits = Projection(weight), hidden.float() @ weight.float().T
+    if not plain:
+        head = Projection(mapped(weight, hidden.device), bias, 0.7, 3.0, on_host=True)
+        logits = 3 * torch.tanh(0.7 * (logits + bias) / 3)
+    expected = functional.cross_entropy(logits, targets, reduction="none")
+    found = head_losses(hidden, head, targets)
     assert distance(found, expected) < TOLERANCE[dtype]
-    ours, theirs = (torch.autograd.grad(loss / 7, hidden)[0] for loss in (found, expected))
+    assert distance(head.logits(hidden.detach()), logits) < TOLERANCE[dtype]
+    ours, theirs = (torch.autograd.grad(loss, hidden, grad)[0] for loss in (found, expected))
     assert distance(ours, theirs) < TOLERANCE[dtype]
+
+
+@pytest.mark.gpu
+def test_a_mapped_tensor_takes_no_memory_on_the_card():
+    values, before = torch.randn(1000, 1000), torch.cuda.memory_allocated()
+    view = mapped(values, torch.device("cuda", 0))
+    assert torch.cuda.memory_allocated() == before
+    assert view.mul_(2).cpu().equal(2 * values)
 
 
 @pytest.mark.parametrize("share", [0.05, 0.5])

@@ -37,7 +37,19 @@ BACK_FOR_THE_HEAD = {
     "base_model.model.model.norm": 0,
     "base_model.model.lm_head": 1,
 }
+PARTLY_ON_CPU = {
+    "model.embed_tokens": "cpu",
+    **{f"model.layers.{i}": place for i, place in enumerate([0, "cpu", 1, "cpu", "cpu"])},
+    "lm_head": "cpu",
+}
+ADAMW = {"optim": "adamw", "learning_rate": 1e-3}
 CASES |= {
+    "offload": (2, ADAMW | {"offload": "full", "schedule": "v", "partition": "2,0,3,0"}),
+    "offload-recomputed": (1, {"offload": "full", "recompute": "full", "quantization": "none"}),
+    "offload-8bit": (2, ADAMW | {"offload": "full", "optim": "adamw_8bit", "adapter": {"r": 32}}),
+    "offload-frozen": (1, {"offload": "full", "adapter": LAST_TWO, "quantization": "int8"}),
+    "offload-map": (2, {"device_map": json.dumps(PARTLY_ON_CPU)}),
+    "offload-map-tied": (1, {"device_map": json.dumps({"": "cpu"}), "model": "tied"}),
     "auto": (2, {"micro_batch_tokens": "auto"}),
     "uneven": (3, {"partition": "1,3,1"}),
     "head-only": (2, {"partition": "5,0"}),
@@ -88,7 +100,7 @@ OTHER_CASES = {
 
 
 @pytest.fixture(scope="module")
-def trained(files, options, tmp_path_factory):
+def trained(files, options, tmp_path_factory, pytestconfig, request):
     """A case's options, once it has run. All cases with as many ranks share one launch."""
     root, cases = tmp_path_factory.mktemp("parity"), CASES | OTHER_CASES
 
@@ -102,11 +114,18 @@ def trained(files, options, tmp_path_factory):
             )
         return options | changes | {"output_dir": root / name, "trace": root / f"{name}.json"}
 
-    @cache
-    def launch(ranks):
-        train_each(ranks, [options_of(n) for n in cases if cases[n][0] == ranks], gpu=False)
+    selected = " ".join(item.name for item in request.session.items)
+    waiting = [name for name in cases if not pytestconfig.option.keyword or f"[{name}]" in selected]
 
-    return lambda name: launch(cases[name][0]) or options_of(name)
+    @cache
+    def run(name):
+        if not options_of(name)["output_dir"].exists():
+            batch = dict.fromkeys([name, *(n for n in waiting if cases[n][0] == cases[name][0])])
+            waiting[:] = [each for each in waiting if each not in batch]
+            train_each(cases[name][0], list(map(options_of, batch)), gpu=False)
+        return options_of(name)
+
+    return run
 
 
 @pytest.mark.parametrize("case", CASES)

@@ -3,6 +3,7 @@
 import re
 from dataclasses import replace
 from itertools import product
+from pathlib import Path
 
 import pytest
 from hypothesis import given
@@ -11,20 +12,23 @@ from hypothesis import strategies as st
 from engine.errors import UserError
 from engine.planning import catalogue, partitioners
 from engine.planning.advice import why_idle, why_not_fit
+from engine.planning.offload import Allowance, Level, spread
 from engine.planning.planner import make_plan
 from engine.planning.profiles import read_profile
 from engine.planning.request import Request
 from engine.planning.schedules import CHUNKS_PER_STAGE, Schedule
+from engine.planning.workload import Workload
 
 from .plans import GIB, job, llama, problem
 
 LLAMA_70B = llama(80, 8192, 28672)
+RESIDENT = Request(allowance=Allowance(Level.NONE))
 
 
 @st.composite
-def problems(draw, names=tuple(CHUNKS_PER_STAGE)):
+def problems(draw, levels=(Level.NONE, Level.EMBEDDING)):
     """A few layers on unequal cards, whose memory is anywhere from far too small to ample."""
-    name = draw(st.sampled_from(names))
+    name = draw(st.sampled_from(list(CHUNKS_PER_STAGE)))
     depth = draw(st.integers(1, 4 // CHUNKS_PER_STAGE[name]))
     each = {"min_size": depth, "max_size": depth}
     cards = draw(st.lists(st.sampled_from(["rtx3060", "rtx3090", "rtx4090", "v100"]), **each))
@@ -34,6 +38,7 @@ def problems(draw, names=tuple(CHUNKS_PER_STAGE)):
         *job(model, ",".join(cards), draw(st.integers(1, 9)), gib=gib),
         Schedule.over(name, tuple(range(depth))),
         draw(st.sampled_from(["auto", "none", "full"])),
+        draw(st.sampled_from(levels)),
     )
 
 
@@ -54,12 +59,12 @@ def test_minmax_equals_brute_force(case):
         assert busiest(found) == pytest.approx(min(map(busiest, fitting)))
 
 
-@given(problems(), st.sampled_from(list(partitioners.BUILT_IN.values())))
+@given(problems(list(Level)), st.sampled_from(list(partitioners.BUILT_IN.values())))
 def test_every_layer_is_placed_once(case, partitioner):
     assert tuple(partitioner(case)) in every_partition(case)
 
 
-@given(problems())
+@given(problems(list(Level)))
 def test_search_never_loses_to_its_start_and_its_bound_holds(case):
     start, found = partitioners.minmax(case), partitioners.search(case)
     assert case.fits(found) == case.fits(start)
@@ -92,7 +97,7 @@ def test_layers_are_recomputed_only_where_memory_forces_it():
 
 def test_cuda_graphs_are_used_where_the_host_would_lag_and_they_fit():
     def plan(card, tokens, gib=None):
-        request = Request(micro_batch_tokens=tokens, recompute="full")
+        request = replace(RESIDENT, micro_batch_tokens=tokens, recompute="full")
         return make_plan(*job(llama(), card, length=512, gib=gib and [gib]), request)
 
     roomy = plan("h100", 512)
@@ -124,13 +129,50 @@ def test_no_fixed_choice_beats_the_search(gpus):
 
 def test_each_cure_for_a_plan_that_does_not_fit_works():
     workload, profile = job(LLAMA_70B, "2xrtx3060")
-    plan = make_plan(workload, profile, Request())
-    advice = why_not_fit(plan, workload, profile, Request())
+    plan = make_plan(workload, profile, RESIDENT)
+    advice = why_not_fit(plan, workload, profile, RESIDENT)
     assert not plan.fits
     count, gib = (int(re.search(rf"(\d+) {unit}", advice)[1]) for unit in ("cards", "GiB on each"))
-    assert make_plan(*job(LLAMA_70B, f"{count}xrtx3060"), Request()).fits
-    assert make_plan(*job(LLAMA_70B, "2xrtx3060", gib=[gib] * 2), Request()).fits
-    assert not make_plan(*job(LLAMA_70B, "2xrtx3060", gib=[gib - 1] * 2), Request()).fits
+    assert make_plan(*job(LLAMA_70B, f"{count}xrtx3060"), RESIDENT).fits
+    assert make_plan(*job(LLAMA_70B, "2xrtx3060", gib=[gib] * 2), RESIDENT).fits
+    assert not make_plan(*job(LLAMA_70B, "2xrtx3060", gib=[gib - 1] * 2), RESIDENT).fits
+    assert "offload auto" in advice
+    assert make_plan(workload, profile, Request()).fits
+
+
+def test_a_shrinking_card_offloads_in_order_of_cost():
+    seen = []
+    for tenths in [160, *range(90, 38, -1)]:
+        plan = make_plan(
+            *job(llama(), "rtx3090", gib=[tenths / 10]), Request(micro_batch_tokens=2048)
+        )
+        assert plan.fits
+        seen.append(plan.chunks[0].offload)
+    kinds = list(dict.fromkeys(sum(map(bool, offload)) for offload in seen))
+    assert kinds == [0, 1, 2, 3, 4]
+    assert all(all(offload[: sum(map(bool, offload))]) for offload in seen)
+    assert [each.num_layers for each in seen] == sorted(each.num_layers for each in seen)
+
+
+def test_offloaded_layers_are_spread_and_no_card_is_left_half_empty():
+    plan = make_plan(*job(LLAMA_70B, "rtx3090,rtx3060"), Request(2, "1f1b"))
+    assert all(
+        load.peak_bytes > 0.9 * gib * GIB
+        for load, gib in zip(plan.loads, (23.6, 11.6), strict=True)
+    )
+    assert spread(range(8, 16), 4, frozenset()) == [9, 11, 13, 15]
+    assert spread(range(8, 16), 3, frozenset({2, 8})) == [8, 10, 14]
+
+
+def test_a_host_without_the_room_is_told_how_much_more_it_needs():
+    workload, profile = job(LLAMA_70B, "rtx3090")
+    small = profile.with_memory([None], 8 * GIB)
+    plan = make_plan(workload, small, Request())
+    assert not plan.fits
+    more = re.search(r"(\d+) GiB more of host", why_not_fit(plan, workload, small, Request()))
+    assert make_plan(
+        workload, profile.with_memory([None], (8 + int(more[1])) * GIB), Request()
+    ).fits
 
 
 def test_a_small_batch_is_told_the_size_that_fills_the_pipeline():
@@ -165,6 +207,12 @@ def test_a_saved_profile_reads_back_and_suits_only_its_own_layers(tmp_path):
     assert saved.for_model(llama(64)).model.num_layers == 64
     with pytest.raises(UserError, match="quantization nf4"):
         saved.for_model(replace(profile.model, quantization="int8"))
+
+
+def test_a_profile_of_format_1_still_opens():
+    saved = read_profile(Path(__file__).with_name("fixtures") / "profile-1.json")
+    assert (saved.model.num_layers, len(saved.cards), saved.measured) == (30, 2, True)
+    assert make_plan(Workload.of_full_rows(saved.model, 8, 256), saved, Request()).fits
 
 
 def test_a_profile_of_one_card_gains_a_link_and_nccl_on_several():

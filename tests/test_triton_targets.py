@@ -48,17 +48,19 @@ def test_kernels_fit_at_the_sizes_of_a_70b_model(target):
     for out in (empty(256, width), empty(width, 256).T):
         triton_expand.expand(parts, out, (empty(rank, width), empty(256, rank)))
     triton_expand.expand(FORMATS["fp4-single"].quantize(torch.ones(64, 64)), empty(64, 64), None)
-    triton_loss.cross_entropy_(empty(16, 128256), empty(16, dtype=torch.int64), 1.0)
+    triton_loss.cross_entropy_(empty(16, 128256), empty(16, dtype=torch.int64), 0.5, 30.0, 1.0)
     sums = empty(width + 256, 64, dtype=torch.float32)
     triton_adapter.add_gradients(empty(256, width), empty(256, 64), empty(width, 64), sums)
     for dtype in list(eight_bit.DTYPES.values())[: 1 + target.has_fp8]:
         rotation = empty(64, 64) if dtype == torch.int8 else None
         weight = empty(256, width, dtype=dtype)
+        mean = None if dtype == torch.int8 else scales
         for transpose in (False, True):
-            triton_expand.expand_to_8_bits(parts, weight, scales, rotation, transpose)
-        x, _ = triton_eight_bit.quantize(empty(256, width), dtype, rotation)
+            centre = None if mean is None or transpose else (mean, scales)
+            triton_expand.expand_to_8_bits(parts, weight, scales, rotation, transpose, centre)
+        x, _ = triton_eight_bit.quantize(empty(256, width), dtype, rotation, mean)
         update = empty(256, 3 * rank), empty(256, 3 * rank).T
-        triton_eight_bit.matmul(x, scales, weight, scales, update, empty(256, 256))
+        triton_eight_bit.matmul(x, scales, weight, scales, update, mean, empty(256, 256))
 
     assert len(target.compiled) == 5 + 4 * (1 + target.has_fp8)
     for kernel in target.compiled:

@@ -15,9 +15,10 @@ from ..model.adapters import Adapters
 from ..model.architecture import Architecture
 from ..model.loading import Loader
 from ..model.source import Source
-from ..planning.advice import eight_bit_gains, why_idle, why_not_fit
+from ..planning.advice import eight_bit_gains, offload_price, why_idle, why_not_fit
 from ..planning.catalogue import LEAST_CAPABILITY
 from ..planning.device_map import read_max_memory
+from ..planning.offload import Allowance
 from ..planning.planner import make_plan
 from ..planning.profiles import Profile, read_profile
 from ..planning.request import Request
@@ -37,7 +38,7 @@ class Job:
         """With no `rows`, every example is taken to be `max_length` long. `advance` counts rows."""
         assert options.model_name_or_path
         self.options, self.dtype = options, getattr(torch, dtype)
-        self.memory_limits = read_max_memory(options.max_memory, num_gpus)
+        self.memory_limits, self.host_limit = read_max_memory(options.max_memory, num_gpus)
         self.source = Source(
             options.model_name_or_path, options.model_revision, options.trust_remote_code
         )
@@ -61,18 +62,22 @@ class Job:
             self.workload = steps.workload(self.shape, dataset.validation)
 
     def plan(self, profile: Profile) -> PlanReport:
-        workload, request = self.workload, self.request
+        workload, request = self.workload, self.request.on_cards(profile.cards)
         plan, facts = make_plan(workload, profile, request), self._facts()
         if not plan.fits:
             return PlanReport(plan, profile, facts, why_not_fit(plan, workload, profile, request))
         speedup = None
         if len(profile.cards) > 1 and request.schedule != "naive":
-            naive = make_plan(workload, profile, Request(len(profile.cards), "naive"))
+            most = Allowance(request.allowance.most)
+            naive = make_plan(
+                workload, profile, Request(len(profile.cards), "naive", allowance=most)
+            )
             speedup = naive.step_seconds / plan.step_seconds if naive.fits else None
         can_grow = not self.data or len(self.data[0].train) > self.batch_size
         advice = why_idle(plan, workload) if can_grow else None
         gains = eight_bit_gains(plan, workload, profile, request.recompute)
-        return PlanReport(plan, profile, facts, advice, speedup, gains)
+        price = offload_price(plan, workload, profile, request.recompute)
+        return PlanReport(plan, profile, facts, advice, speedup, gains, price)
 
     def loader(self, device: torch.device, source: Source | None) -> Loader:
         """With no `source`, weights are random."""

@@ -40,13 +40,13 @@ def main() -> None:
             _launch(arguments)
         elif command == "plan":
             options = PlanOptions(**parse(PlanOptions, arguments, "stagetune plan"))
-            _prepare_libraries()
+            prepare_libraries()
             from . import plan
 
             plan.run(options)
         elif command == "preview":
             chosen = PreviewOptions(**parse(PreviewOptions, arguments, "stagetune preview"))
-            _prepare_libraries()
+            prepare_libraries()
             from . import preview
 
             preview.run(chosen)
@@ -71,7 +71,7 @@ def train_rank(*runs: Sequence[str]) -> NoReturn:
             if os.environ.get("RANK", "0") == "0":
                 parse(Options, ["--help"], "launch/train.py")
             sys.exit()
-        _prepare_libraries()
+        prepare_libraries()
         from ..runtime.world import World
 
         world = World()
@@ -107,7 +107,7 @@ def free_port() -> int:
 def _launch(arguments: Sequence[str]) -> None:
     """Becomes DeepSpeed's launcher, on the first visible cards and a free port."""
     wanted = LaunchOptions(**parse(LaunchOptions, arguments, "stagetune train")).num_gpus
-    _prepare_libraries()
+    prepare_libraries()
     import torch
 
     visible = torch.cuda.device_count()
@@ -138,7 +138,7 @@ def _clear(arguments: Sequence[str]) -> None:
     print(f"Removed {folder}")
 
 
-def _prepare_libraries() -> None:
+def prepare_libraries() -> None:
     # Rows differ in length, and fixed segments would fragment.
     if "PYTORCH_ALLOC_CONF" not in os.environ:
         os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")

@@ -34,7 +34,7 @@ def run(options: PlanOptions) -> None:
     if not options.gpus and not saved:  # one name may come in several sizes
         local = map(torch.cuda.get_device_properties, range(len(names)))
         profile = profile.with_memory([card.total_memory for card in local])
-    report = job.plan(profile.with_memory(job.memory_limits))
+    report = job.plan(profile.with_memory(job.memory_limits, job.host_limit))
 
     if options.trace:
         write_report(options.trace, timeline.trace(report.plan.timeline))

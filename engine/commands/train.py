@@ -13,18 +13,16 @@ from ..config import LaunchOptions, Options
 from ..data.files import StoredRows
 from ..data.readers import Placed
 from ..errors import UserError
-from ..planning.planner import closest_fit
 from ..reporting import timeline
 from ..reporting.metrics import StepRecord, training_line, validation_line
-from ..reporting.plan import PlanReport
 from ..reporting.progress import StepProgress, open_console, working
-from ..runtime.measure import measure, survey
 from ..runtime.trainer import Trainer
 from ..runtime.world import World
 from ..storage.run_folder import RunFolder, write_report
 from . import demo
 from .arguments import parse
 from .job import Job, choose_dtype
+from .layout import lay_out
 
 MOST_SKIPPED_STEPS = 25
 """Steps in a row that may be skipped before the run is given up."""
@@ -58,15 +56,8 @@ def train(options: Options, rows: Iterable[Placed], world: World, console: Conso
     assert job.data
     dataset, steps = job.data
 
-    with working(console, "Timing a layer, and planning"):
-        report = _plan(job, world)
-    report.show(console)
-    if limit := job.memory_limits[world.rank]:
-        world.limit_memory(limit - report.profile.cards[world.rank].context_bytes)
-    loader = job.loader(world.device, None if options.random_weights else job.source)
-    num_layers = sum(chunk.num_layers for chunk in report.plan.loads[0].chunks)
-    with working(console, "Loading", num_layers or None) as loader.after_layer:
-        trainer = Trainer(world, loader, report.plan, report.profile, steps, options)
+    report, module, stage = lay_out(job, world, console)
+    trainer = Trainer(world, module, stage, report.profile, steps, options)
 
     with closing(folder) if folder else nullcontext():
         with world.agreeing():
@@ -121,30 +112,6 @@ def _complete(options: Options) -> Options:
         )
     name = f"{Path(model).resolve().name}-{Path(dataset).resolve().stem}"
     return replace(options, output_dir=options.output_dir or str(Path("runs", name)))
-
-
-def _plan(job: Job, world: World) -> PlanReport:
-    """Rank 0 plans for all. A job that cannot fit is refused before anything is timed."""
-    profile = survey(world, job.shape)
-    limits = zip(job.memory_limits, profile.cards, strict=True)  # a limit makes no card larger
-    profile = profile.with_memory(
-        [limit and min(limit, card.memory_bytes) for limit, card in limits]
-    )
-    with world.agreeing():
-        problem, counts = closest_fit(job.workload, profile, job.request)
-    if world.share(problem.fits(counts)):
-        if job.saved_profile:
-            profile = profile.with_timings(job.saved_profile)
-        else:
-            profile = measure(
-                world, profile, job.loader(world.device, None), job.workload, job.options
-            )
-    with world.agreeing():
-        own = job.plan(profile) if world.rank == 0 else None
-    report = world.share(own)
-    if not report.plan.fits:
-        raise UserError(report.advice)
-    return report
 
 
 def _is_due(step: int, interval: int, last: int) -> bool:

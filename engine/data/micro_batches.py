@@ -1,6 +1,7 @@
 """Lays a step's examples end to end in rows."""
 
 from dataclasses import dataclass
+from math import inf
 from typing import NamedTuple
 
 import numpy as np
@@ -59,6 +60,14 @@ class MicroBatcher:
             predicted - 1,
             labels[predicted],
         )
+
+
+def stand_in_row(tokens: int, example_tokens: int) -> MicroBatch:
+    """A row of examples of that length, every token supervised, to time or try out layers."""
+    whole, rest = divmod(tokens, example_tokens)
+    lengths = [example_tokens] * whole + [rest] * (rest > 0)
+    batcher = MicroBatcher(tokens, 1, False, inf, 1, 0, 0)
+    return batcher.rows(Examples.of_ones(lengths), np.arange(len(lengths)), 0)[0]
 
 
 def dropout_keys(seed: int, step: int, example: int, length: int) -> np.ndarray:

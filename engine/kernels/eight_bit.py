@@ -3,6 +3,9 @@
 Both operands get a scale for each row, a row being what the product sums over. For INT8, both are
 first turned by a Hadamard matrix, a block at a time. That leaves their product as it is, and
 spreads an outlier, which would otherwise set the scale for its whole row, over its block.
+
+FP8 rounds each value by a share of itself, which no rotation changes. Much of an activation is
+common to all tokens, however, so forward that mean is taken out and multiplied exactly.
 """
 
 from collections.abc import Sequence
@@ -58,12 +61,15 @@ def multiply(
 
     rotation = hadamard(x.device, x.dtype) if matmul == "int8" else None
     weight = x.new_empty(len(scales), x.shape[1], dtype=DTYPES[matmul])
+    mean = _mean(x, matmul, backward)
+    shift = None if mean is None else torch.zeros_like(scales)
     for own, rows, _ in stack.members(parts):
         out, own_scales = (weight[:, rows], scales) if backward else (weight[rows], scales[rows])
-        triton_expand.expand_to_8_bits(own, out, own_scales, rotation, backward)
-    rounded, x_scales = triton_eight_bit.quantize(x, weight.dtype, rotation)
+        centre = None if mean is None or shift is None else (mean, shift[rows])
+        triton_expand.expand_to_8_bits(own, out, own_scales, rotation, backward, centre)
+    rounded, x_scales = triton_eight_bit.quantize(x, weight.dtype, rotation, mean)
     y = x.new_empty(len(x), len(scales))
-    triton_eight_bit.matmul(rounded, x_scales, weight, scales, update, y)
+    triton_eight_bit.matmul(rounded, x_scales, weight, scales, update, shift, y)
     return y
 
 
@@ -78,9 +84,20 @@ def plain_multiply(
 ) -> Tensor:
     """The same rounding, emulated in float32."""
     weight = stack.expand(parts, torch.float32)
-    weight = _rounded(weight.T if backward else weight, scales, matmul)
-    y = _rounded(x, row_scales(x, matmul), matmul) @ weight.T
+    mean = _mean(x, matmul, backward)
+    rest = x if mean is None else x - mean
+    rounded = _rounded(weight.T if backward else weight, scales, matmul)
+    y = _rounded(rest, row_scales(rest, matmul), matmul) @ rounded.T
+    if mean is not None:
+        y += weight @ mean
     return (y.addmm_(update[0].float(), update[1].float()) if update else y).to(x.dtype)
+
+
+def _mean(x: Tensor, matmul: str, backward: bool) -> Tensor | None:
+    """In float32. A sample of the tokens is enough, since any vector leaves the product exact."""
+    if matmul != "fp8" or backward:
+        return None
+    return x[:: 1 + len(x) // 256].mean(dim=0, dtype=torch.float32).nan_to_num_(0, 0, 0)
 
 
 def _turned(matrix: Tensor, matmul: str) -> Tensor:

@@ -40,27 +40,34 @@ def to_8_bits(units, dtype: tl.constexpr):  # type: ignore[no-untyped-def]
 
 
 @triton.jit
+def _blocks(x, cells, rotation, mean, WIDTH: tl.constexpr):  # type: ignore[no-untyped-def]
+    tile = turn(tl.load(x + cells, cells < WIDTH, 0), rotation)
+    if mean is not None:
+        tile -= tl.load(mean + cells, cells < WIDTH, 0)
+    return tile
+
+
+@triton.jit
 def quantize_kernel(  # type: ignore[no-untyped-def]
-    x, rotation, out, scales, WIDTH: tl.constexpr, BLOCKS: tl.constexpr,
+    x, rotation, mean, out, scales, WIDTH: tl.constexpr, BLOCKS: tl.constexpr,
     BLOCK: tl.constexpr, LARGEST: tl.constexpr, LEAST_SCALE: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
     x += row * WIDTH
     out += row * WIDTH
     cells = tl.arange(0, BLOCKS)[:, None] * BLOCK + tl.arange(0, BLOCK)[None, :]
-    first = turn(tl.load(x + cells, cells < WIDTH, 0), rotation)
+    first = _blocks(x, cells, rotation, mean, WIDTH)
     peak = tl.reduce(tl.abs(first), None, _larger)
     for start in range(BLOCKS * BLOCK, WIDTH, BLOCKS * BLOCK):
-        tile = turn(tl.load(x + start + cells, cells < WIDTH - start, 0), rotation)
+        tile = _blocks(x, start + cells, rotation, mean, WIDTH)
         peak = _larger(peak, tl.reduce(tl.abs(tile), None, _larger))
     scale = _larger(peak / LARGEST, LEAST_SCALE)
     tl.store(scales + row, scale)
 
     tl.store(out + cells, to_8_bits(first * (1 / scale), out.dtype.element_ty), cells < WIDTH)
     for start in range(BLOCKS * BLOCK, WIDTH, BLOCKS * BLOCK):
-        inside = cells < WIDTH - start
-        tile = turn(tl.load(x + start + cells, inside, 0), rotation)
-        tl.store(out + start + cells, to_8_bits(tile * (1 / scale), out.dtype.element_ty), inside)
+        units = _blocks(x, start + cells, rotation, mean, WIDTH) * (1 / scale)
+        tl.store(out + start + cells, to_8_bits(units, out.dtype.element_ty), start + cells < WIDTH)
 
 
 @triton.jit
@@ -71,7 +78,7 @@ def _larger(a, b):  # type: ignore[no-untyped-def]
 
 @triton.jit
 def matmul_kernel(  # type: ignore[no-untyped-def]
-    x, x_scales, weight, weight_scales, u, side, out, num_rows,
+    x, x_scales, weight, weight_scales, u, side, shift, out, num_rows,
     COLUMNS: tl.constexpr, DEPTH: tl.constexpr, RANK: tl.constexpr,
     RANK_STRIDE: tl.constexpr, COLUMN_STRIDE: tl.constexpr, INTEGER: tl.constexpr,
     TILE_ROWS: tl.constexpr, TILE_COLUMNS: tl.constexpr, TILE_DEPTH: tl.constexpr,
@@ -97,6 +104,8 @@ def matmul_kernel(  # type: ignore[no-untyped-def]
 
     tile = total.to(tl.float32) * tl.load(x_scales + rows)[:, None]
     tile *= tl.load(weight_scales + columns)[None, :]
+    if shift is not None:
+        tile += tl.load(shift + columns)[None, :]
     for first in tl.static_range(0, RANK, 16):
         ranks = first + tl.arange(0, 16)
         narrow = tl.load(u + rows[:, None] * RANK + ranks[None, :], (ranks < RANK)[None, :], 0)
@@ -110,14 +119,16 @@ def matmul_kernel(  # type: ignore[no-untyped-def]
     )
 
 
-def quantize(x: Tensor, dtype: torch.dtype, rotation: Tensor | None) -> tuple[Tensor, Tensor]:
-    """x in `dtype`, and each row's scale."""
+def quantize(
+    x: Tensor, dtype: torch.dtype, rotation: Tensor | None, mean: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """x, turned or less its mean, in `dtype`; and each row's scale."""
     x = x.contiguous()
     rows, width = x.shape
     out, scales = torch.empty_like(x, dtype=dtype), x.new_empty(rows, dtype=torch.float32)
     blocks = min(MOST_BLOCKS, max(16, triton.next_power_of_2(width // BLOCK)))
     quantize_kernel[(rows,)](
-        x, rotation, out, scales, width, blocks, BLOCK, LARGEST[dtype], LEAST_SCALE,
+        x, rotation, mean, out, scales, width, blocks, BLOCK, LARGEST[dtype], LEAST_SCALE,
         num_warps=max(4, blocks // 32),
     )  # fmt: skip
     return out, scales
@@ -129,9 +140,10 @@ def matmul(
     weight: Tensor,
     weight_scales: Tensor,
     update: tuple[Tensor, Tensor] | None,
+    shift: Tensor | None,
     out: Tensor,
 ) -> None:
-    """Write the scaled x @ weight.T into `out`, plus the product of `update`'s two matrices."""
+    """Write the scaled x @ weight.T into `out`, plus `shift` and the product of `update`'s two."""
     (rows, depth), columns = x.shape, len(weight)
     u, side = (update[0].contiguous(), update[1]) if update else (out, out)
     tma = _has_tma(x.device)
@@ -140,7 +152,7 @@ def matmul(
     a = TensorDescriptor.from_tensor(x, [height, step]) if tma else x
     b = TensorDescriptor.from_tensor(weight, [width, step]) if tma else weight
     matmul_kernel[(triton.cdiv(rows, height) * triton.cdiv(columns, width),)](
-        a, x_scales, b, weight_scales, u, side, out, rows,
+        a, x_scales, b, weight_scales, u, side, shift, out, rows,
         columns, depth, len(side) if update else 0, *side.stride(), x.dtype == torch.int8,
         height, width, step, BAND, tma, num_warps=warps, num_stages=stages,
     )  # fmt: skip

@@ -66,13 +66,17 @@ def expand_kernel(  # type: ignore[no-untyped-def]
 
 @triton.jit
 def expand_to_8_bits_kernel(  # type: ignore[no-untyped-def]
-    parts, scales, rotation, out, COLUMNS: tl.constexpr, OUT_STRIDE: tl.constexpr,
+    parts, scales, rotation, mean, shift, out, COLUMNS: tl.constexpr, OUT_STRIDE: tl.constexpr,
     TRANSPOSE: tl.constexpr, BLOCK: tl.constexpr, GROUP: tl.constexpr,
 ):  # fmt: skip
     block = tl.program_id(0)
     rows = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     columns = block * BLOCK + tl.arange(0, BLOCK)
     tile = stored_tile(parts, rows, tl.full((BLOCK,), True, tl.int1), block, COLUMNS, BLOCK, GROUP)
+    if mean is not None:
+        tl.atomic_add(
+            shift + rows, tl.sum(tile * tl.load(mean + columns)[None, :], 1), sem="relaxed"
+        )
     if TRANSPOSE:
         tile, rows, columns = tile.T, columns, rows
     units = turn(tile, rotation) * (1 / tl.load(scales + rows))[:, None]
@@ -91,11 +95,19 @@ def expand(parts: Sequence[Tensor], out: Tensor, lora: tuple[Tensor, Tensor] | N
 
 
 def expand_to_8_bits(
-    parts: Sequence[Tensor], out: Tensor, scales: Tensor, rotation: Tensor | None, transpose: bool
+    parts: Sequence[Tensor],
+    out: Tensor,
+    scales: Tensor,
+    rotation: Tensor | None,
+    transpose: bool,
+    centre: tuple[Tensor, Tensor] | None,
 ) -> None:
-    """Write the matrix or its transpose into `out`, in units of the scale of each row of `out`."""
+    """Write the matrix or its transpose into `out`, in units of the scale of each row of `out`.
+
+    With `centre`, the unrounded matrix times its first vector is added to its second.
+    """
     rows, columns = out.shape[::-1] if transpose else out.shape
     expand_to_8_bits_kernel[columns // BLOCK, rows // BLOCK](
-        tuple(parts), scales, rotation, out,
+        tuple(parts), scales, rotation, *(centre or (None, None)), out,
         columns, out.stride(0), transpose, BLOCK, GROUP, num_warps=NUM_WARPS,
     )  # fmt: skip

@@ -10,19 +10,29 @@ NUM_WARPS = 16
 
 
 @triton.jit
+def _shaped(raw, SCALE: tl.constexpr, CAP: tl.constexpr):  # type: ignore[no-untyped-def]
+    logits = raw.to(tl.float32) * SCALE
+    if CAP > 0:
+        logits = CAP * (2 * tl.sigmoid(logits * (2 / CAP)) - 1)  # tanh
+    return logits
+
+
+@triton.jit
 def cross_entropy_kernel(  # type: ignore[no-untyped-def]
-    logits, targets, losses, scale, VOCABULARY: tl.constexpr, TILE: tl.constexpr
-):
+    raw, targets, losses, factor,
+    SCALE: tl.constexpr, CAP: tl.constexpr, VOCABULARY: tl.constexpr, TILE: tl.constexpr,
+):  # fmt: skip
     row = tl.program_id(0)
-    logits += row.to(tl.int64) * VOCABULARY
+    raw += row.to(tl.int64) * VOCABULARY
     target = tl.load(targets + row)
-    chosen = tl.load(logits + target).to(tl.float32)
+    chosen = _shaped(tl.load(raw + target), SCALE, CAP)
 
     peak = float("-inf")
     total = 0.0
     for start in range(0, VOCABULARY, TILE):
         ids = start + tl.arange(0, TILE)
-        tile = tl.load(logits + ids, ids < VOCABULARY, float("-inf")).to(tl.float32)
+        tile = _shaped(tl.load(raw + ids, ids < VOCABULARY, 0), SCALE, CAP)
+        tile = tl.where(ids < VOCABULARY, tile, float("-inf"))
         new_peak = tl.maximum(peak, tl.max(tile))
         total = total * tl.exp(peak - new_peak) + tl.sum(tl.exp(tile - new_peak))
         peak = new_peak
@@ -32,16 +42,18 @@ def cross_entropy_kernel(  # type: ignore[no-untyped-def]
     tl.debug_barrier()  # every thread has read the target's logit before one overwrites it
     for start in range(0, VOCABULARY, TILE):
         ids = start + tl.arange(0, TILE)
-        tile = tl.load(logits + ids, ids < VOCABULARY).to(tl.float32)
-        grad = (tl.exp(tile - log_total) - (ids == target).to(tl.float32)) * scale
-        tl.store(logits + ids, grad.to(logits.dtype.element_ty), ids < VOCABULARY)
+        tile = _shaped(tl.load(raw + ids, ids < VOCABULARY), SCALE, CAP)
+        grad = (tl.exp(tile - log_total) - (ids == target).to(tl.float32)) * (factor * SCALE)
+        if CAP > 0:
+            grad *= 1 - tile * tile / (CAP * CAP)
+        tl.store(raw + ids, grad.to(raw.dtype.element_ty), ids < VOCABULARY)
 
 
-def cross_entropy_(logits: Tensor, targets: Tensor, scale: float) -> Tensor:
-    """Each row's loss. `logits` becomes the loss's gradient, times `scale`."""
-    rows, vocabulary = logits.shape
-    losses = logits.new_empty(rows, dtype=torch.float32)
+def cross_entropy_(raw: Tensor, targets: Tensor, scale: float, cap: float, factor: float) -> Tensor:
+    """Each row's loss. `raw` becomes the loss's gradient, times `factor`."""
+    rows, vocabulary = raw.shape
+    losses = raw.new_empty(rows, dtype=torch.float32)
     cross_entropy_kernel[(rows,)](
-        logits, targets, losses, scale, vocabulary, TILE, num_warps=NUM_WARPS
+        raw, targets, losses, factor, scale, cap, vocabulary, TILE, num_warps=NUM_WARPS
     )
     return losses

@@ -12,8 +12,8 @@ from .attention import ATTENTION
 
 SIBLINGS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
 """Linear layers that read the same input, in the order that the stock layer calls them."""
-SENSITIVE_TO_FP8 = ("q_proj", "k_proj", "v_proj", "down_proj")
-"""Outliers in their inputs magnify FP8's rounding of the weights, so forward they stay exact."""
+SUITS_FP8 = ("gate_proj", "gate_up_proj")
+"""The stacks that run in FP8 forward. Outliers in the others' inputs magnify its rounding."""
 
 
 class Architecture:

@@ -84,6 +84,24 @@ def _compiled() -> Callable[..., Tensor]:
     return torch.compile(_fast_call, fullgraph=True, dynamic=False)
 
 
+def _call_norm(norm: nn.Module, hidden: Tensor) -> Any:
+    return norm(hidden)
+
+
+@cache
+def _compiled_norm() -> Callable[..., Tensor]:
+    return torch.compile(_call_norm, fullgraph=True, dynamic=False)
+
+
+def run_norm(norm: nn.Module, hidden: Tensor, chosen: Tensor, fast: bool) -> Any:
+    """The final norm of the chosen tokens: (chosen, width)."""
+    if not fast:
+        return norm(hidden.squeeze(0).index_select(0, chosen))
+    # Of all tokens, since the compiler would make a graph of its own for one chosen token.
+    torch._dynamo.mark_dynamic(hidden, 1)
+    return _compiled_norm()(norm, hidden).squeeze(0).index_select(0, chosen)
+
+
 def run_layer(
     layer: nn.Module, hidden: Tensor, rotary_table: Tensor, row: Row, fast: bool, recompute: bool
 ) -> Any:

@@ -68,17 +68,18 @@ class StackedLinear(nn.Module):
             self.register_buffer(name, part, persistent=False)
 
         self.matmuls = matmuls if eight_bit.suits(self.stack) else ("exact", "exact")
+        weight = self.stack.expand(parts, dtype) if self.matmuls != ("exact", "exact") else None
         for name, matmul in zip(("scales", "scales_back"), self.matmuls, strict=True):
             scales = None
-            if matmul != "exact":
-                weight = self.stack.expand(parts, dtype)
+            if weight is not None and matmul != "exact":
                 scales = eight_bit.row_scales(weight if name == "scales" else weight.T, matmul)
-                del weight
             self.register_buffer(name, scales, persistent=False)
 
+    def parts(self) -> list[Tensor]:
+        return [getattr(self, name) for name in self.part_names]
+
     def forward(self, x: Tensor) -> Tensor:
-        parts = [getattr(self, name) for name in self.part_names]
-        x, dropped = x.squeeze(0), []
+        parts, x, dropped = self.parts(), x.squeeze(0), []
         if (keys := self.dropout.token_keys) is not None:
             dropped = [dropout(x, keys, a.channel_keys, self.dropout.share) for a in self.adapters]
         forward = Precision(self.matmuls[0], self.scales) if self.training else Precision()

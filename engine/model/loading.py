@@ -4,15 +4,17 @@ from collections.abc import Callable
 from copy import deepcopy
 from functools import cached_property
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor, nn
 
 from ..errors import UserError
 from ..kernels.formats import FORMATS
+from ..kernels.host import mapped
 from ..kernels.stacks import Stack
 from .adapters import Adapters
-from .architecture import SENSITIVE_TO_FP8, Architecture
+from .architecture import SUITS_FP8, Architecture
 from .linear import Dropout, Lora, Sibling, StackedLinear
 from .source import Source, seeded
 
@@ -34,15 +36,15 @@ class Loader:
         self.quantization, self.matmul = quantization, matmul
         self.device, self.dtype = device, dtype
         self.after_layer: Callable[[], None] = lambda: None
-        self._tables: dict[str, Tensor] = {}
+        self._tables = WeakValueDictionary[tuple[str, bool], nn.Parameter]()
 
     @cached_property
     def rotary_table(self) -> Tensor:
         return self.architecture.rotary_table(self.device, self.dtype)
 
-    def embedding(self) -> nn.Module:
+    def embedding(self, on_host: bool) -> nn.Module:
         embedding = self._copy(self.architecture.embedding)
-        embedding.weight = nn.Parameter(self.table(self.architecture.embedding), False)
+        embedding.weight = self.table(self.architecture.embedding, on_host)
         return embedding
 
     def norm(self) -> nn.Module:
@@ -51,6 +53,8 @@ class Loader:
     def decoder_layer(self, index: int) -> nn.Module:
         """The stock layer, with quantized and adapted linear layers."""
         prefix = self.architecture.layer(index)
+        if self.source:
+            self.source.read_ahead(prefix)
         layer: Any = self._copy(prefix)
         layer.lora_dropout = dropout = Dropout(self.adapters.config.lora_dropout)
         for paths in self.architecture.stacks(index):
@@ -62,7 +66,7 @@ class Loader:
         self.after_layer()
         return layer
 
-    def table(self, path: str) -> Tensor:
+    def table(self, path: str, on_host: bool) -> nn.Parameter:
         """The embedding's or the head's matrix. Tied ones are a single tensor on a rank."""
         name = f"{path}.weight"
         if tied := self.architecture.config.tie_word_embeddings:
@@ -70,11 +74,14 @@ class Loader:
             stored = [twin for twin in twins if self.source and twin in self.source.shards]
             if name not in stored:
                 name = (stored or twins)[0]
-        if name not in self._tables:
-            table = self._read(name)  # a tied checkpoint may store the same matrix twice
-            same = (other for other in self._tables.values() if tied and other.equal(table))
-            self._tables[name] = next(same, table)
-        return self._tables[name]
+        if (table := self._tables.get((name, on_host))) is None:
+            values = self._read(name, torch.device("cpu") if on_host and self.source else None)
+            values = mapped(values, self.device) if on_host else values
+            # A tied checkpoint may store the same matrix twice.
+            others = (other for key, other in self._tables.items() if tied and key[1] == on_host)
+            table = next(filter(values.equal, others), nn.Parameter(values, requires_grad=False))
+            self._tables[name, on_host] = table
+        return table
 
     def _stacked(self, paths: list[str], dropout: Dropout) -> StackedLinear:
         linears: list[Any] = list(map(self.architecture.part, paths))
@@ -87,7 +94,7 @@ class Loader:
         )
         parts = [part for path in paths for part in self._stored(path)]
         has_bias = linears[0].bias is not None
-        sensitive = self.matmul == "fp8" and paths[0].endswith(SENSITIVE_TO_FP8)
+        sensitive = self.matmul == "fp8" and not paths[0].endswith(SUITS_FP8)
         return StackedLinear(
             stack,
             [torch.cat(parts)] if self.quantization == "none" else parts,
@@ -138,11 +145,14 @@ class Loader:
     def _shape(self, name: str) -> torch.Size:
         return torch.Size(self.architecture.skeleton.get_parameter(name).shape)
 
-    def _read(self, name: str) -> Tensor:
+    def _read(self, name: str, device: torch.device | None = None) -> Tensor:
         shape = self._shape(name)
         if self.source:
-            # A copy, so that no weight keeps its file mapped.
-            return self.source.read(name, shape).to(self.device, self.dtype, copy=True)
+            stored = self.source.read(name, shape)
+            if device:
+                return stored.to(device, self.dtype)
+            # A copy, so that no weight keeps its file mapped. A card converts faster than the host.
+            return stored.to(self.device, copy=True).to(self.dtype)
         tensor = torch.ones(shape, device=self.device, dtype=self.dtype)
         if len(shape) > 1:
             generator = seeded(name, self.adapters.seed, self.device)

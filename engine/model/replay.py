@@ -8,7 +8,6 @@ for rows of other shapes can therefore all use that same memory.
 import gc
 from collections.abc import Sequence
 from functools import cache
-from itertools import groupby
 from typing import Any, NamedTuple
 
 import torch
@@ -17,7 +16,7 @@ from torch.nn import functional
 
 from ..kernels.attention import stand_in_bounds
 from .row import Row
-from .stages import Decoder, run_layers
+from .stages import run_layers
 
 Shape = tuple[int, ...]
 """A row's stand-in bounds. Rows that have the same ones can share a graph."""
@@ -147,12 +146,3 @@ class _Replay(torch.autograd.Function):
 def _filled(bounds: Tensor, shape: Shape) -> Tensor:
     """Empty examples at the row's end bring the bounds to the graph's count."""
     return functional.pad(bounds, (0, len(shape) - len(bounds)), value=shape[-1])
-
-
-def with_graphs(layers: Sequence[nn.Module], most_tokens: int) -> list[nn.Module]:
-    """A chunk's layers, with its compiled decoder layers replayed."""
-    found: list[nn.Module] = []
-    for compiled, run in groupby(layers, lambda layer: isinstance(layer, Decoder) and layer.fast):
-        alike = list(run)
-        found += [Replayed(alike, most_tokens)] if compiled else alike
-    return found

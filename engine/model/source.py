@@ -1,8 +1,10 @@
 """Where a model comes from: its files in a folder or on the Hub, and the tensors in them."""
 
 import json
+import mmap
 import zlib
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
@@ -17,6 +19,8 @@ from torch import Tensor
 from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig
 
 from ..errors import UserError, first_line
+
+NUM_READERS = 4
 
 
 def seeded(name: str, seed: int, device: torch.device) -> torch.Generator:
@@ -33,6 +37,7 @@ class Source:
         self.name = str(folder) if self.is_local else name
         self.revision = revision
         self.trust_remote_code = trust_remote_code
+        self._ahead: dict[str, Future[Tensor]] = {}
         config_file = self.find("config.json")
         if config_file is None:
             raise UserError(f"model_name_or_path: {self._lacks('config.json')}.")
@@ -80,17 +85,29 @@ class Source:
                     return dict.fromkeys(names, filename)
         raise UserError(f"model_name_or_path: {self._lacks('model.safetensors')}.")
 
+    def read_ahead(self, prefix: str) -> None:
+        """Starts to bring a module's tensors off the disk, while the card quantizes others."""
+        readers = ThreadPoolExecutor(NUM_READERS)
+        names = (name for name in self.shards if name.startswith(f"{prefix}."))
+        self._ahead = {name: readers.submit(self._mapped, name) for name in names}
+        readers.shutdown(wait=False)
+
     def read(self, name: str, shape: torch.Size | None = None) -> Tensor:
         """One tensor. Its file is mapped for this read alone, so host memory stays flat."""
         if name not in self.shards:
             raise UserError(f"The weights of {self.name} lack the tensor {name}.")
-        with self._open(self.shards[name]) as (_, get):
-            tensor = get(name)
+        tensor = self._ahead.pop(name).result() if name in self._ahead else self._mapped(name)
         if shape is not None and tensor.shape != shape:
             raise UserError(
                 f"{name} in {self.name} has shape {tuple(tensor.shape)}, "
                 f"but its config.json implies {tuple(shape)}."
             )
+        return tensor
+
+    def _mapped(self, name: str) -> Tensor:
+        with self._open(self.shards[name]) as (_, get):
+            tensor = get(name)
+        tensor.reshape(-1)[:: mmap.PAGESIZE // tensor.element_size()].clone()  # touches each page
         return tensor
 
     def _lacks(self, filename: str) -> str:

@@ -10,19 +10,22 @@ import torch
 from torch import Tensor, nn
 
 from ..kernels.attention import MAX_HEAD_DIM
-from ..kernels.head import head_loss
+from ..kernels.head import Projection, head_losses
 from ..kernels.support import has_fast_path
 from .adapters import tensor_name
-from .execution import run_layer
-from .linear import Lora
+from .execution import run_layer, run_norm
+from .linear import Lora, StackedLinear
 from .loading import Loader
 from .row import Row
+from .stowing import Stowed
 
 
 class Embedding(nn.Module):
-    def __init__(self, loader: Loader) -> None:
+    """An offloaded table is read in place: a row needs only its own tokens of it."""
+
+    def __init__(self, loader: Loader, offloaded: bool = False) -> None:
         super().__init__()
-        self.embedding = loader.embedding()
+        self.embedding = loader.embedding(offloaded)
 
     def forward(self, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
         input_ids, *row = inputs
@@ -32,7 +35,9 @@ class Embedding(nn.Module):
 class Decoder(nn.Module):
     rotary_table: Tensor
 
-    def __init__(self, loader: Loader, index: int, recompute: bool) -> None:
+    def __init__(
+        self, loader: Loader, index: int, recompute: bool, offloaded: bool = False
+    ) -> None:
         super().__init__()
         self.layer = loader.decoder_layer(index)
         self.register_buffer("rotary_table", loader.rotary_table, persistent=False)
@@ -44,6 +49,12 @@ class Decoder(nn.Module):
             and head_dim % 8 == 0
             and head_dim <= MAX_HEAD_DIM
         )
+        self.stowed = None
+        """The frozen matrices of an offloaded layer, which runs only within `Fetching`."""
+        if offloaded:
+            stacks = (each for each in self.modules() if isinstance(each, StackedLinear))
+            self.stowed = Stowed((part for each in stacks for part in each.parts()), lasting=True)
+            self.stowed.release()
 
     def forward(self, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
         hidden, row = inputs[0], Row(*inputs[1:])
@@ -57,17 +68,17 @@ class Decoder(nn.Module):
 class Head(nn.Module):
     """The final norm, the head and the loss, on supervised tokens only."""
 
-    weight: Tensor
-
-    def __init__(self, loader: Loader) -> None:
+    def __init__(self, loader: Loader, offloaded: bool = False) -> None:
         super().__init__()
         self.norm = loader.norm()
-        self.register_buffer("weight", loader.table(loader.architecture.head), persistent=False)
+        self.weight, self.offloaded = loader.table(loader.architecture.head, offloaded), offloaded
+        self.fast = has_fast_path(loader.device, loader.dtype)
 
     def forward(self, inputs: tuple[Tensor, ...]) -> Tensor:
         hidden, row = inputs[0], Row(*inputs[1:])
-        chosen = hidden.squeeze(0).index_select(0, row.supervised)
-        return head_loss(self.norm(chosen), self.weight, row.targets)
+        chosen = run_norm(self.norm, hidden, row.supervised, self.fast)
+        head = Projection(self.weight, on_host=self.offloaded)
+        return head_losses(chosen, head, row.targets).sum()
 
 
 def run_layers(layers: Iterable[nn.Module], x: Tensor, row: Row) -> Tensor:

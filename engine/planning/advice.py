@@ -2,10 +2,11 @@
 
 from bisect import bisect_left
 from dataclasses import replace
-from math import ceil
+from math import ceil, inf
 
 from . import catalogue
 from .catalogue import GIB
+from .offload import Allowance
 from .planner import Plan, closest_fit, replay
 from .profiles import Profile
 from .request import Request
@@ -20,7 +21,7 @@ GOOD_SHARE = 0.9
 
 def why_not_fit(plan: Plan, workload: Workload, profile: Profile, request: Request) -> str:
     """The shortfall, and each single change that would mend it."""
-    model, cards = workload.model, profile.cards
+    model, cards, recompute = workload.model, profile.cards, request.recompute
 
     def fits(w: Workload = workload, p: Profile = profile, r: Request = request) -> bool:
         problem, counts = closest_fit(w, p, r)
@@ -32,8 +33,12 @@ def why_not_fit(plan: Plan, workload: Workload, profile: Profile, request: Reque
         return replace(workload, heaviest=heaviest, longest=length, shortest=shortest)
 
     cures = []
-    if request != Request() and fits(r=Request()):
+    free = Request(allowance=Allowance(request.allowance.most))
+    if request != free and fits(r=free):
         cures.append("the layout options and micro_batch_tokens left at auto")
+    offloading = replace(request, allowance=Allowance()).on_cards(cards)
+    if not request.allowance.most and offloading != request and fits(r=offloading):
+        cures.append("offload auto")
     nf4 = replace(
         model, quantization="nf4", layer_bytes=ceil(model.layer_weights * NF4_BYTES_PER_WEIGHT)
     )
@@ -52,23 +57,38 @@ def why_not_fit(plan: Plan, workload: Workload, profile: Profile, request: Reque
             break
     for count in range(len(cards) + 1, MOST_CARDS + 1):
         more = replace(profile, cards=cards + cards[-1:] * (count - len(cards)))
-        if fits(p=more, r=Request(count, "1f1b", recompute=request.recompute)):
+        if fits(p=more, r=replace(free, num_stages=count, schedule="1f1b", recompute=recompute)):
             cures.append(f"{count} cards")
             break
-    enough = ceil(max(load.peak_bytes for load in plan.loads) / GIB)
-    size = 1 + bisect_left(
-        range(1, enough),
-        True,
-        key=lambda gib: fits(p=profile.with_memory([gib * GIB] * len(cards))),
+    sizes = range(1, 1 + ceil(max(1.1 * (x.peak_bytes + x.host_bytes) for x in plan.loads) / GIB))
+    place = bisect_left(
+        sizes, True, key=lambda n: fits(p=profile.with_memory([n * GIB] * len(cards)))
     )
-    cures.append(f"{size} GiB on each card")
+    if place < len(sizes):
+        cures.append(f"{sizes[place]} GiB on each card")
 
     stage, load = max(enumerate(plan.loads), key=lambda entry: entry[1].excess_bytes)
-    return (
-        f"No layout fits: the closest needs {load.peak_bytes / GIB:.2f} GiB on stage {stage}, "
-        f"which has {(load.peak_bytes - load.excess_bytes) / GIB:.2f}. Any one of these would fit: "
-        f"{'; '.join(cures)}."
+    lack = (
+        f"{load.peak_bytes / GIB:.2f} GiB on stage {stage}, which has "
+        f"{(load.peak_bytes - load.excess_bytes) / GIB:.2f}"
     )
+    if not load.excess_bytes:
+        lack = f"{plan.host_bytes / GIB:.1f} GiB of host memory to offload into"
+        cures.append(f"{ceil(plan.host_excess_bytes / GIB)} GiB more of host memory")
+    would = f" Any one of these would fit: {'; '.join(cures)}." if cures else ""
+    return f"No layout fits: the closest needs {lack}.{would}"
+
+
+def offload_price(plan: Plan, workload: Workload, profile: Profile, recompute: str) -> float:
+    """The share of the step that is spent waiting for host memory."""
+    if not plan.host_bytes:
+        return 0.0
+    cards = (
+        replace(card, timings=replace(card.timings, host_bytes_per_second=inf))
+        for card in profile.cards
+    )
+    free = replay(plan, workload, replace(profile, cards=tuple(cards)), recompute)
+    return max(0.0, 1 - free / plan.step_seconds)
 
 
 def eight_bit_gains(

@@ -186,6 +186,7 @@ def _timings(spec: Spec, fast: bool, model: ModelShape, example_tokens: int) -> 
         logits = unfused * 3 * model.vocabulary * tokens * value
         return 2 * matmul(model.vocabulary * model.hidden, tokens) + logits + 3e-4
 
+    head_back = (12 if fast else 75) * model.hidden
     forward, backward, recomputed = zip(*map(layer, _TOKENS), strict=True)
     return Timings(
         _TOKENS,
@@ -194,7 +195,8 @@ def _timings(spec: Spec, fast: bool, model: ModelShape, example_tokens: int) -> 
         recomputed,
         embedding=tuple(2 * model.hidden * tokens * value + 2e-4 for tokens in _TOKENS),
         head_forward=tuple(map(head, _TOKENS)),
-        head_backward=tuple(75 * model.hidden * tokens * value + 5e-5 for tokens in _TOKENS),
+        head_backward=tuple(head_back * tokens * value + 5e-5 for tokens in _TOKENS),
         update=20 * model.adapter_weights * value + 1e-4,
         launch=_LAUNCH_SECONDS,
+        host_bytes_per_second=spec.host_gb_per_second * 1e9,
     )

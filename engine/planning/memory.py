@@ -3,11 +3,14 @@
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from ..config import HEAD_CHUNK_TOKENS
+from ..config import HEAD_CHUNK_TOKENS, HEAD_SLICE_ROWS
+from .offload import Offload
 from .workload import ModelShape
 
 SENDS_PER_LINK = 2
 """The tensors that may be on their way over one link. A further send waits for the oldest."""
+IN_TRANSIT = 2
+"""The offloaded layers, and likewise activations, on a card at once: one in use, and the next."""
 LIBRARY_BYTES = 128 * 2**20
 """cuBLAS workspaces, the rotary table and other small tensors."""
 GRAPH_BYTES = 128 * 2**20
@@ -26,6 +29,7 @@ class Chunk(NamedTuple):
     num_recomputed: int
     has_embedding: bool
     has_head: bool
+    offload: Offload = Offload()
 
 
 class Footprint:
@@ -48,25 +52,40 @@ class Footprint:
         self.hidden = hidden
         self.least = hidden + model.adapter_ranks * tokens * value
         """What a recomputed layer keeps: its input, and the adapters' narrow products."""
-        self.layer = model.layer_bytes + int(model.adapter_weights * (8 + model.optimizer_bytes))
+        self.state = int(model.adapter_weights * model.optimizer_bytes)
+        self.layer = model.layer_bytes + 8 * model.adapter_weights + self.state
         """A layer's weights, adapters, gradients and optimizer state."""
         self.loading = 2 * stacked
         if fast:  # the input, and the outputs of matmuls and attention
             self.kept = self.least + hidden + 2 * query + 2 * key + 2 * mlp + query // 32
             self.workspace = max(3 * mlp, expanded + mlp + hidden) + hidden + dropped
-            logits *= value
+            self.head_kept = 2 * hidden
+            self.head_workspace = max(logits * value + hidden, 2 * hidden)
         else:
             self.kept = 2 * hidden32 + 2 * hidden + 5 * query + 4 * mlp + dropped * 3 // 2
             self.workspace = 4 * mlp + 3 * expanded // 2 + hidden + 6 * mlp * model.dropout
             logits *= value if value == 4 else value + 4
-        self.head_kept = hidden32 + hidden
-        self.head_workspace = max(logits + 2 * hidden, 4 * hidden32 + hidden)
+            self.head_kept = hidden32 + hidden
+            self.head_workspace = max(logits + 2 * hidden, 4 * hidden32 + hidden)
 
     def weights(self, chunks: Sequence[Chunk]) -> int:
         """What stays on the card between steps."""
-        tables = sum(chunk.has_embedding + chunk.has_head for chunk in chunks)
-        tables = min(tables, 1) if self.model.tied else tables
-        return tables * self.model.table_bytes + self.layer * sum(c.num_layers for c in chunks)
+        tables = total = 0
+        for layers, _, has_embedding, has_head, away in chunks:
+            tables += has_embedding - away.embedding + has_head - away.head
+            total += layers * (self.layer - self.state * away.optimizer)
+            total -= away.num_layers * self.model.layer_bytes
+        return total + self._tables(tables)
+
+    def on_host(self, chunks: Sequence[Chunk], moments: Moments) -> int:
+        """The pinned host memory that the stage takes."""
+        tables = total = 0
+        for (layers, *_, away), rows in zip(chunks, _most_rows(moments), strict=True):
+            tables += away.embedding + away.head
+            total += away.num_layers * self.model.layer_bytes + away.optimizer * layers * self.state
+            if away.activations and layers:  # torch pins in powers of two
+                total += rows * (layers - 1) * 2 ** (self.hidden - 1).bit_length()
+        return total + self._tables(tables)
 
     def working(self, chunks: Sequence[Chunk], moments: Moments, most_rows: float) -> int:
         """Activations and workspace. No chunk holds more tokens than `most_rows` full rows have."""
@@ -80,11 +99,10 @@ class Footprint:
 
     def replaying(self, chunks: Sequence[Chunk], moments: Moments) -> int:
         """The same under CUDA graphs, where each row in flight keeps a pool with a workspace."""
-        slots = map(max, zip(*moments, strict=True))
         extra = 3 * self.hidden + POOL_BYTES
         pools = sum(
             count * (self._held(c) + (self._workspace(c) + extra) * (c.num_layers > 0))
-            for count, c in zip(slots, chunks, strict=True)
+            for count, c in zip(_most_rows(moments), chunks, strict=True)
         )
         head = self.head_workspace * any(chunk.has_head for chunk in chunks)
         warm_up = (self.workspace + self.kept) * any(chunk.num_layers for chunk in chunks)
@@ -93,15 +111,33 @@ class Footprint:
     def beside_weights(self, chunks: Sequence[Chunk], working: int, linked: bool) -> int:
         transfers = linked * (len(chunks) + 1) * SENDS_PER_LINK * self.hidden
         loading = self.loading * any(chunk.num_layers for chunk in chunks)
-        return max(working + transfers, loading) + LIBRARY_BYTES
+        fetched = (
+            min(IN_TRANSIT, sum(c.offload.num_layers for c in chunks)) * self.model.layer_bytes
+        )
+        if chunks[-1].offload.head:
+            rows = min(HEAD_SLICE_ROWS, self.model.vocabulary) + 2 * HEAD_CHUNK_TOKENS
+            fetched += 2 * rows * self.model.hidden * self.model.value_bytes
+        return max(working + transfers, loading) + fetched + LIBRARY_BYTES
+
+    def _tables(self, count: int) -> int:
+        return (min(count, 1) if self.model.tied else count) * self.model.table_bytes
 
     def _held(self, chunk: Chunk) -> int:
         """What a row in flight leaves in a chunk."""
-        layers, recomputed, _, has_head = chunk
+        layers, recomputed, _, has_head, away = chunk
         inside = (layers - recomputed) * self.kept + recomputed * self.least
+        inside -= away.activations * max(0, layers - 1) * self.hidden
         return inside + self.hidden + self.head_kept * has_head
 
     def _workspace(self, chunk: Chunk) -> int:
         # The recomputed layers come first, so each reuses the room of one that kept.
-        layers, recomputed, *_ = chunk
-        return self.workspace + (self.kept - self.least) * (recomputed == layers) if layers else 0
+        layers, recomputed, _, _, away = chunk
+        if not layers:
+            return 0
+        fetched = away.activations * min(IN_TRANSIT, layers - 1) * self.hidden
+        return self.workspace + fetched + (self.kept - self.least) * (recomputed == layers)
+
+
+def _most_rows(moments: Moments) -> list[int]:
+    """The most that each chunk ever holds."""
+    return list(map(max, zip(*moments, strict=True)))

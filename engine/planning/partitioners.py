@@ -47,11 +47,14 @@ def by_time(problem: Problem) -> Counts:
 
 
 def minmax(problem: Problem) -> Counts:
-    """The least time of the busiest stage, recomputation included, among partitions that fit."""
+    """The least time of the busiest stage, recomputation included, among partitions that fit.
 
-    def cost(stage: int, counts: Counts) -> tuple[int, float]:
+    Where layers must be offloaded, every card is filled first.
+    """
+
+    def cost(stage: int, counts: Counts) -> tuple[int, int, float]:
         load = problem.load(stage, counts)
-        return load.excess_bytes, load.seconds
+        return load.excess_bytes, load.num_offloaded, load.seconds
 
     return balance(problem, cost)
 
@@ -59,7 +62,7 @@ def minmax(problem: Problem) -> Counts:
 def search(problem: Problem) -> Counts:
     """From `minmax`, moves one layer at a time for as long as the simulated step gets shorter."""
     best = tuple(minmax(problem))
-    if not problem.fits(best):
+    if not problem.fits(best) or any(load.num_offloaded for load in problem.loads(best)):
         return best
     seconds, tried = problem.step_seconds(best), {best}
     budget = SEARCH_PASSES // (2 * problem.num_chunks * len(problem.rows.tokens))

@@ -3,16 +3,17 @@
 import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 from math import ceil
 
 from .memory import Chunk
+from .offload import Allowance, Level, spread
 from .partitioners import minmax, search
 from .problem import Load, Problem, Rows
 from .profiles import Profile
 from .request import Request
-from .schedules import Schedule
+from .schedules import Schedule, in_flight
 from .simulator import Span
 from .workload import Workload
 
@@ -21,6 +22,8 @@ MOST_ROW_TOKENS = 16384
 SCREENING_PASSES = 60_000
 """The passes to simulate over all candidate layouts, which bounds the time on large problems."""
 NUM_FINALISTS = 3
+OFFLOAD_PRICE = 0.25
+"""The share of time that is worth as much as a whole model's layers less in host memory."""
 
 
 @dataclass(frozen=True)
@@ -40,10 +43,19 @@ class Plan:
     step_seconds: float
     tokens_per_second: float
     timeline: list[Span]
+    most_micro_batches: int
+    """On any replica in any step."""
+    allowance: Allowance
+    host_excess_bytes: int
 
     @property
     def fits(self) -> bool:
-        return not any(load.excess_bytes for load in self.loads)
+        return not self.host_excess_bytes and not any(load.excess_bytes for load in self.loads)
+
+    @property
+    def host_bytes(self) -> int:
+        """What all ranks together keep in host memory."""
+        return self.num_replicas * sum(load.host_bytes for load in self.loads)
 
     def layers(self, chunk: int) -> range:
         """A chunk's decoder layers."""
@@ -52,6 +64,15 @@ class Plan:
 
     def recomputed(self, chunk: int) -> range:
         return self.layers(chunk)[: self.chunks[chunk].num_recomputed]
+
+    def offloaded(self, chunk: int) -> list[int]:
+        fixed = frozenset(part - 1 for part in self.allowance.parts)
+        return spread(self.layers(chunk), self.chunks[chunk].offload.num_layers, fixed)
+
+    def rows_to_fill(self, stage: int) -> int:
+        """A step of this many micro-batches takes the stage to its peak of memory."""
+        most = self.most_micro_batches
+        return min(most, 1 + max(map(sum, in_flight(self.schedule, most)[stage])))
 
 
 @contextmanager
@@ -69,12 +90,23 @@ def _collector_paused() -> Iterator[None]:
 @_collector_paused()
 def make_plan(workload: Workload, profile: Profile, request: Request) -> Plan:
     """The fastest layout that fits; if none does, the one that comes closest."""
-    problem, counts = closest_fit(workload, profile, request)
+    request, (problem, counts) = _least_offload(workload, profile, request)
     if problem.fits(counts):
         finalists = _screen(workload, profile, request)
         if request.partition is search:
             finalists = [(each, tuple(search(each))) for each, _ in finalists]
-        problem, counts = min(finalists, key=lambda found: _score(*found))
+        problem, counts = min(finalists or [(problem, counts)], key=lambda found: _score(*found))
+        if (
+            request.allowance.most == Level.EMBEDDING
+            and problem.chunks(counts)[0].offload.embedding
+        ):
+            # It may have bought next to nothing.
+            none = request.allowance._replace(most=Level.NONE)
+            resident = Problem(
+                workload, profile, problem.schedule, problem.rows, request.recompute, none
+            )
+            if resident.fits(counts) and _score(resident, counts) <= _score(problem, counts):
+                problem = resident
     seconds = problem.step_seconds(counts)
     return Plan(
         problem.schedule,
@@ -88,13 +120,16 @@ def make_plan(workload: Workload, profile: Profile, request: Request) -> Plan:
         seconds,
         sum(workload.lengths) / seconds,
         problem.simulate(counts),
+        problem.rows.most,
+        problem.allowance,
+        problem.host_excess_bytes(problem.loads(counts)),
     )
 
 
 def replay(plan: Plan, workload: Workload, profile: Profile, recompute: str) -> float:
     """The step's seconds under the same layout, with other timings."""
     rows = Rows(workload, profile, plan.micro_batch_tokens, plan.num_replicas, plan.cuda_graphs)
-    problem = Problem(workload, profile, plan.schedule, rows, recompute)
+    problem = Problem(workload, profile, plan.schedule, rows, recompute, plan.allowance)
     return problem.step_seconds([chunk.num_layers for chunk in plan.chunks])
 
 
@@ -110,7 +145,22 @@ def closest_fit(workload: Workload, profile: Profile, request: Request) -> Candi
         if problem.fits(counts):
             return problem, counts
         missed.append((problem, counts))
-    return min(missed, key=lambda m: max(load.excess_bytes for load in m[0].loads(m[1])))
+    return min(missed, key=lambda found: found[0].excess_bytes(found[1]))
+
+
+def _least_offload(
+    workload: Workload, profile: Profile, request: Request
+) -> tuple[Request, Candidate]:
+    """The request, allowed no more offloading than some layout needs; and its `closest_fit`."""
+    most, least, _ = request.allowance
+    room = sum(card.memory_bytes - card.context_bytes for card in profile.cards)
+    hopeful = room >= workload.model.num_layers * workload.model.layer_bytes
+    for level in range(max(least, Level.EMBEDDING), most) if hopeful else ():
+        held = replace(request, allowance=request.allowance._replace(most=Level(level)))
+        problem, counts = closest_fit(workload, profile, held)
+        if problem.fits(counts):
+            return held, (problem, counts)
+    return request, closest_fit(workload, profile, request)
 
 
 def _screen(workload: Workload, profile: Profile, request: Request) -> list[Candidate]:
@@ -122,13 +172,14 @@ def _screen(workload: Workload, profile: Profile, request: Request) -> list[Cand
         if _ideal_seconds(problem) > cutoff:
             break
         room = sum(cards[0].memory_bytes - cards[0].context_bytes for cards in problem.cards)
-        if room < problem.num_layers * workload.model.layer_bytes:
+        resident = request.allowance.most < Level.LAYERS and not request.allowance.parts
+        if resident and room < problem.num_layers * workload.model.layer_bytes:
             continue
         counts = _partition(problem, request)
         if problem.fits(counts):
             bounded.append((problem.least_seconds(counts), (problem, counts)))
             if bounded[-1][0] < cutoff / 1.25:
-                cutoff = min(cutoff, 1.03 * problem.step_seconds(counts))
+                cutoff = min(cutoff, 1.02 * _score(problem, counts))
 
     scored: list[tuple[float, Candidate]] = []
     budget = SCREENING_PASSES
@@ -143,11 +194,15 @@ def _screen(workload: Workload, profile: Profile, request: Request) -> list[Cand
 
 def _score(problem: Problem, counts: tuple[int, ...]) -> float:
     """The step's time. Among layouts within a percent of each other, the leaner one wins."""
+    loads = problem.loads(counts)
     fullest = max(
         load.peak_bytes / min(card.memory_bytes for card in cards)
-        for load, cards in zip(problem.loads(counts), problem.cards, strict=True)
+        for load, cards in zip(loads, problem.cards, strict=True)
     )
-    return problem.step_seconds(counts) * (1 + 0.01 * fullest)
+    offloaded = problem.rows.num_replicas * sum(load.num_offloaded for load in loads)
+    price = 0.01 * any(load.host_bytes for load in loads)
+    price += OFFLOAD_PRICE * offloaded / problem.num_layers
+    return problem.step_seconds(counts) * (1 + 0.01 * fullest + price)
 
 
 def _ideal_seconds(problem: Problem) -> float:
@@ -211,4 +266,4 @@ def _problems(
         if replicas not in packed:
             packed[replicas] = list(_packings(workload, profile, request, sizes, replicas))
         for rows in packed[replicas]:
-            yield Problem(workload, profile, schedule, rows, request.recompute)
+            yield Problem(workload, profile, schedule, rows, request.recompute, request.allowance)

@@ -1,10 +1,13 @@
 """A layout with everything fixed but the partition: what a partitioner is given."""
 
+from collections import Counter
 from collections.abc import Sequence
 from functools import cached_property, partial
 from typing import NamedTuple
 
+from ..config import HEAD_CHUNK_TOKENS
 from .memory import ALLOCATOR_SHARE, Chunk, Footprint
+from .offload import Allowance, Level, Offload, Saving, savings
 from .packing import pack, padded
 from .profiles import Card, Profile, Timings
 from .schedules import Pass, Schedule, in_flight, program
@@ -13,6 +16,7 @@ from .workload import Workload
 
 Counts = Sequence[int]
 """A partition: the number of decoder layers in each chunk, in model order."""
+_RESIDENT = Offload()
 
 
 class Seconds(NamedTuple):
@@ -24,6 +28,10 @@ class Seconds(NamedTuple):
     embedding: float
     head_forward: float
     head_backward: float
+    layer_copy: float
+    """From host memory, like the next two."""
+    hidden_copy: float
+    head_copy: float
 
 
 class Rows:
@@ -44,6 +52,7 @@ class Rows:
         self.most += graphs and workload.shortest < workload.longest
         self.most_full = (sum(workload.heaviest) + self.most * profile.row_multiple) / self.largest
         """How many rows of the largest size a step's tokens would fill."""
+        self._model = workload.model
         self._seconds: dict[Timings, tuple[list[Seconds], Seconds]] = {}
 
     def seconds(self, t: Timings) -> tuple[list[Seconds], Seconds]:
@@ -56,11 +65,18 @@ class Rows:
                     [max(t.at(curve, tokens), launch) for curve, launch in layer]
                     + [t.at(t.embedding, tokens)]
                     + [t.at(curve, supervised) for curve in (t.head_forward, t.head_backward)]
+                    + [size / t.host_bytes_per_second for size in self._copies(tokens, supervised)]
                 )
                 for tokens, supervised in zip(self.tokens, self.supervised, strict=True)
             ]
             self._seconds[t] = each, Seconds(*map(sum, zip(*each, strict=True)))
         return self._seconds[t]
+
+    def _copies(self, tokens: int, supervised: int) -> tuple[int, int, int]:
+        """Bytes. An offloaded head comes over twice for each chunk of tokens."""
+        model = self._model
+        head = 2 * -(-supervised // HEAD_CHUNK_TOKENS) * model.table_bytes
+        return model.layer_bytes, tokens * model.hidden * model.value_bytes, head
 
 
 class Load(NamedTuple):
@@ -76,16 +92,29 @@ class Load(NamedTuple):
     """The same with the allocator's reserve and the CUDA context."""
     excess_bytes: int
     """By how much that overflows its card; 0 if it fits."""
+    host_bytes: int
+    """What it offloads."""
+
+    @property
+    def num_offloaded(self) -> int:
+        return sum(chunk.offload.num_layers for chunk in self.chunks)
 
 
 class Problem:
     """Chunk 0 also holds the embedding, and the last chunk the head."""
 
     def __init__(
-        self, workload: Workload, profile: Profile, schedule: Schedule, rows: Rows, recompute: str
+        self,
+        workload: Workload,
+        profile: Profile,
+        schedule: Schedule,
+        rows: Rows,
+        recompute: str,
+        allowance: Allowance,
     ) -> None:
         self.model, self.link = workload.model, profile.link
         self.schedule, self.rows, self.recompute = schedule, rows, recompute
+        self.allowance = allowance
         self.num_layers = workload.model.num_layers
         self.num_stages, self.num_chunks = schedule.num_stages, len(schedule.placement)
         width = rows.num_replicas
@@ -94,20 +123,36 @@ class Problem:
         ]
         """Each stage's cards, one per replica. The slowest and the smallest of them count."""
         self._loads: dict[tuple[int, ...], Load] = {}
-        self._last_recomputed = [0] * self.num_stages
+        self._steps: dict[tuple[int, ...], float] = {}
+        self._last_saving = [0] * self.num_stages
 
     def load(self, stage: int, counts: Counts) -> Load:
-        """With `recompute` auto, the stage recomputes as few layers as let it fit."""
+        """The stage recomputes and offloads as little as lets it fit."""
         key = (stage, *[counts[chunk] for chunk in self._chunks[stage]])
         if key not in self._loads:
-            self._loads[key] = self._least_recomputed(stage, key[1:])
+            self._loads[key] = self._fastest_fit(stage, counts)
         return self._loads[key]
 
     def loads(self, counts: Counts) -> list[Load]:
         return [self.load(stage, counts) for stage in range(self.num_stages)]
 
     def fits(self, counts: Counts) -> bool:
-        return not any(load.excess_bytes for load in self.loads(counts))
+        return not self.excess_bytes(counts)
+
+    def excess_bytes(self, counts: Counts) -> int:
+        """By how much the fullest card or host overflows."""
+        loads = self.loads(counts)
+        return max(self.host_excess_bytes(loads), *(load.excess_bytes for load in loads))
+
+    def host_excess_bytes(self, loads: Sequence[Load]) -> int:
+        taken: Counter[int] = Counter()
+        excess = 0
+        for load, cards in zip(loads, self.cards, strict=True):
+            for card in cards if load.host_bytes else ():
+                taken[card.machine] += load.host_bytes
+                if card.host_bytes is not None:
+                    excess = max(excess, taken[card.machine] - card.host_bytes)
+        return excess
 
     def chunks(self, counts: Counts) -> list[Chunk]:
         """In model order."""
@@ -142,7 +187,9 @@ class Problem:
 
     def step_seconds(self, counts: Counts) -> float:
         """The simulated step, with the gradients' reduction and the optimizer."""
-        return max(span.end for span in self.simulate(counts)) + self._update_seconds(counts)
+        if (key := tuple(counts)) not in self._steps:
+            self._steps[key] = max(span.end for span in self.simulate(key))
+        return self._steps[key] + self._update_seconds(key)
 
     def least_seconds(self, counts: Counts) -> float:
         """A bound on `step_seconds` that needs no simulation.
@@ -183,32 +230,27 @@ class Problem:
             )
         ]
 
-    def _least_recomputed(self, stage: int, own: tuple[int, ...]) -> Load:
-        total = sum(own)
-        if self.recompute != "auto":
-            return self._load(stage, own, total if self.recompute == "full" else 0)
+    def _fastest_fit(self, stage: int, counts: Counts) -> Load:
+        most = min(self.allowance.most, Level.EMBEDDING if self.rows.graphs else Level.LAYERS)
+        total = sum(counts[chunk] for chunk in self._chunks[stage])
+        steps = savings(total, self.recompute, self.allowance.least, most)
         # Partitioners ask about neighbouring counts, so the last answer is close to this one.
-        count = min(total, self._last_recomputed[stage])
-        load = self._load(stage, own, count)
-        while count and not load.excess_bytes:
-            if (fewer := self._load(stage, own, count - 1)).excess_bytes:
+        index = min(len(steps) - 1, self._last_saving[stage])
+        load = self._load(stage, counts, steps[index])
+        while index and not load.excess_bytes:
+            if (faster := self._load(stage, counts, steps[index - 1])).excess_bytes:
                 break
-            load, count = fewer, count - 1
-        while count < total and load.excess_bytes:
-            count += 1
-            load = self._load(stage, own, count)
-        self._last_recomputed[stage] = count
+            load, index = faster, index - 1
+        while index < len(steps) - 1 and load.excess_bytes:
+            index += 1
+            load = self._load(stage, counts, steps[index])
+        self._last_saving[stage] = index
         return load
 
-    def _load(self, stage: int, own: tuple[int, ...], num_recomputed: int) -> Load:
+    def _load(self, stage: int, counts: Counts, saving: Saving) -> Load:
         card, footprint, moments = self._memory[stage]
-        chunks, seconds = [], 0.0
-        # The earlier chunk holds its rows longer, so it recomputes first.
-        for chunk, count in zip(self._chunks[stage], own, strict=True):
-            recomputed = min(count, num_recomputed)
-            num_recomputed -= recomputed
-            chunks.append(Chunk(count, recomputed, chunk == 0, chunk == self.num_chunks - 1))
-            seconds += sum(_pass_seconds(chunks[-1], self._seconds[stage][1]))
+        chunks = self._cut(stage, counts, saving)
+        seconds = sum(sum(_pass_seconds(chunk, self._seconds[stage][1])) for chunk in chunks)
         if self.rows.graphs:
             working = footprint.replaying(chunks, moments)
         else:
@@ -216,26 +258,70 @@ class Problem:
         weights = footprint.weights(chunks)
         tensors = weights + footprint.beside_weights(chunks, working, self.num_stages > 1)
         peak = int(tensors * (1 + ALLOCATOR_SHARE)) + card.context_bytes
-        return Load(
-            tuple(chunks), seconds, weights, tensors, peak, max(0, peak - card.memory_bytes)
+        host = footprint.on_host(chunks, moments) if any(any(c.offload) for c in chunks) else 0
+        return Load(chunks, seconds, weights, tensors, peak, max(0, peak - card.memory_bytes), host)
+
+    def _cut(self, stage: int, counts: Counts, saving: Saving) -> tuple[Chunk, ...]:
+        """The stage's chunks. The earlier one holds its rows longer, so it recomputes first."""
+        level, num_recomputed, num_offloaded = saving
+        given, chunks = self.allowance.parts, []
+        for chunk in self._chunks[stage]:
+            count, is_first, is_last = counts[chunk], chunk == 0, chunk == self.num_chunks - 1
+            recomputed, offload = min(count, num_recomputed), _RESIDENT
+            num_recomputed -= recomputed
+            if given or level > Level.EMBEDDING or (level and is_first):
+                before = sum(counts[:chunk])
+                fixed = sum(before < part <= before + count for part in given)
+                more = min(count - fixed, num_offloaded)
+                num_offloaded -= more
+                offload = Offload(
+                    is_first and (0 in given or (level > Level.NONE and self._frees_embedding)),
+                    level >= Level.ACTIVATIONS,
+                    level >= Level.OPTIMIZER and self.model.optimizer_bytes > 0,
+                    fixed + more,
+                    is_last and self.num_layers + 1 in given,
+                )
+            chunks.append(Chunk(count, recomputed, is_first, is_last, offload))
+        return tuple(chunks)
+
+    @cached_property
+    def _frees_embedding(self) -> bool:
+        """Not if the head needs the same table on the same card, or the host lacks the room."""
+        first, last = self.schedule.placement[0], self.schedule.placement[-1]
+        shared = (
+            self.model.tied and first == last and self.num_layers + 1 not in self.allowance.parts
         )
+        room, needed = (
+            self.cards[first][0].host_bytes,
+            self.model.table_bytes * self.rows.num_replicas,
+        )
+        return not shared and (room is None or room >= needed)
 
     def _update_seconds(self, counts: Counts) -> float:
-        replicas = self.rows.num_replicas
-        gradients = self.model.adapter_weights * 4 * 2 * (replicas - 1) / replicas
-        return max(
-            sum(counts[chunk] for chunk in chunks)
-            * (cards[0].timings.update + gradients / self.link.bytes_per_second)
-            for cards, chunks in zip(self.cards, self._chunks, strict=True)
+        model, replicas, seconds = self.model, self.rows.num_replicas, []
+        reduction = (
+            model.adapter_weights * 8 * (replicas - 1) / replicas / self.link.bytes_per_second
         )
+        for cards, load in zip(self.cards, self.loads(counts), strict=True):
+            timings, away = cards[0].timings, load.chunks[0].offload.optimizer
+            state = (
+                2 * model.adapter_weights * model.optimizer_bytes / timings.host_bytes_per_second
+            )
+            layers = sum(chunk.num_layers for chunk in load.chunks)
+            seconds.append(layers * (timings.update + reduction + away * state))
+        return max(seconds)
 
 
 def _pass_seconds(chunk: Chunk, row: Seconds) -> tuple[float, float]:
     """The forward and the backward pass."""
-    layers, recomputed, has_embedding, has_head = chunk
-    return (
-        layers * row.forward + has_embedding * row.embedding + has_head * row.head_forward,
-        (layers - recomputed) * row.backward
-        + recomputed * row.recomputed_backward
-        + has_head * row.head_backward,
-    )
+    layers, recomputed, has_embedding, has_head, away = chunk
+    forward = layers * row.forward + has_embedding * row.embedding + has_head * row.head_forward
+    backward = (layers - recomputed) * row.backward + recomputed * row.recomputed_backward
+    backward += has_head * row.head_backward
+    if away is _RESIDENT:
+        return forward, backward
+    # Copies run beside compute, but for a pass's first, and for those of the two tables.
+    copies = away.num_layers * row.layer_copy + away.activations * layers * row.hidden_copy
+    first = min(copies, (away.num_layers > 0) * row.layer_copy + away.activations * row.hidden_copy)
+    tables = away.embedding * row.hidden_copy + away.head * row.head_copy
+    return max(forward + first, copies) + tables, max(backward + first, copies)

@@ -9,7 +9,7 @@ from typing import Any
 from ..errors import UserError
 from .workload import ModelShape
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,8 @@ class Timings:
     """The optimizer's time for one layer's adapters, once a step."""
     launch: tuple[float, ...]
     """The least that a layer's three passes take without CUDA graphs: the host's time for them."""
+    host_bytes_per_second: float = 12e9
+    """Between pinned host memory and the card."""
 
     def at(self, curve: tuple[float, ...], tokens: int) -> float:
         """A curve's value: level before its first point, and proportional past its last."""
@@ -42,7 +44,12 @@ class Timings:
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Timings":
-        curves = {key: tuple(map(float, value)) for key, value in stored.items() if key != "update"}
+        single: Any = {
+            k: float(v) for k, v in stored.items() if k in ("update", "host_bytes_per_second")
+        }
+        curves: Any = {k: tuple(map(float, v)) for k, v in stored.items() if k not in single}
+        if not single.get("host_bytes_per_second", 1) > 0:
+            raise ValueError("host_bytes_per_second must be positive")
         tokens = tuple(map(int, curves.pop("tokens")))
         if not tokens or tokens[0] < 1 or list(tokens) != sorted(set(tokens)):
             raise ValueError("tokens must be positive and rising")
@@ -50,7 +57,7 @@ class Timings:
             raise ValueError("launch needs three times")
         if any(len(curve) != len(tokens) or not min(curve) > 0 for curve in curves.values()):
             raise ValueError("each curve needs a positive time for each of tokens")
-        return cls(tokens, update=float(stored["update"]), launch=launch, **curves)
+        return cls(tokens, launch=launch, **single, **curves)
 
 
 @dataclass(frozen=True)
@@ -63,6 +70,9 @@ class Card:
     fast: bool
     """Whether it runs the compiled path, which holds fewer activations."""
     timings: Timings
+    machine: int = 0
+    host_bytes: int | None = None
+    """The host memory that the cards of its machine may offload into; None if it is not known."""
 
 
 @dataclass(frozen=True)
@@ -88,12 +98,19 @@ class Profile:
         """Rows are filled up to a multiple of this, which GPU kernels and allocators prefer."""
         return 16 if any(card.fast for card in self.cards) else 1
 
-    def with_memory(self, sizes: list[int | None]) -> "Profile":
-        """The same cards, with `memory_bytes` replaced where a size is given."""
-        cards = zip(self.cards, sizes, strict=True)
-        return replace(
-            self, cards=tuple(replace(c, memory_bytes=n or c.memory_bytes) for c, n in cards)
+    def with_memory(self, sizes: list[int | None], host_bytes: int | None = None) -> "Profile":
+        """The same cards, with `memory_bytes` and `host_bytes` replaced where a size is given."""
+        cards = (
+            replace(c, memory_bytes=size or c.memory_bytes, host_bytes=host_bytes or c.host_bytes)
+            for c, size in zip(self.cards, sizes, strict=True)
         )
+        return replace(self, cards=tuple(cards))
+
+    def within(self, sizes: list[int | None], host_bytes: int | None = None) -> "Profile":
+        """The same, but a size that is given makes nothing larger."""
+        lowered = [n and min(n, c.memory_bytes) for n, c in zip(sizes, self.cards, strict=True)]
+        hosts = filter(None, [host_bytes, *(card.host_bytes for card in self.cards)])
+        return self.with_memory(lowered, host_bytes and min(hosts))
 
     def with_timings(self, timed: "Profile") -> "Profile":
         """The same cards, with the timings and the link of another profile."""
@@ -120,7 +137,7 @@ class Profile:
 def read_profile(file: str | Path) -> Profile:
     try:
         stored = json.loads(Path(file).expanduser().read_bytes())
-        if stored["format_version"] != FORMAT_VERSION:
+        if stored["format_version"] > FORMAT_VERSION:
             raise UserError(f"profile: {file} was written by a newer stagetune.")
         cards = tuple(
             Card(**card | {"timings": Timings.from_json(card["timings"])})

@@ -1,11 +1,12 @@
 """The layout options, checked, and the pipelines that they leave open."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ..config import Options
 from ..errors import UserError
 from .device_map import read_device_map
+from .offload import Allowance, Level
 from .partitioners import Partitioner, read_partition, search
 from .profiles import Card
 from .schedules import CHUNKS_PER_STAGE, Schedule
@@ -23,6 +24,7 @@ class Request:
     micro_batch_tokens: int | None = None
     recompute: str = "auto"
     cuda_graphs: str = "auto"
+    allowance: Allowance = Allowance()
 
     @classmethod
     def read(cls, options: Options, parts: list[str], num_gpus: int) -> "Request":
@@ -30,12 +32,12 @@ class Request:
         stages = None if options.num_stages == "auto" else options.num_stages
         name: str | None = None if options.schedule == "auto" else options.schedule
         partition, order = read_partition(options.partition, len(parts) - 2), None
-        origin = f"partition {options.partition}"
+        origin, on_host = f"partition {options.partition}", frozenset[int]()
 
         if mapped := read_device_map(options.device_map, parts):
             if options.partition != "auto":
                 raise UserError("Give device_map or partition, but not both.")
-            (schedule, partition), origin = mapped, "device_map"
+            (schedule, partition, on_host), origin = mapped, "device_map"
             order = schedule.placement[: schedule.num_stages]
             if name and Schedule.over(name, order).placement != schedule.placement:
                 raise UserError(f"device_map needs a schedule like {schedule.name}, not {name}.")
@@ -60,7 +62,19 @@ class Request:
         if stages and num_gpus % stages:
             raise UserError(f"num_stages {stages} does not divide the {num_gpus} GPUs.")
         tokens = None if options.micro_batch_tokens == "auto" else options.micro_batch_tokens
-        return cls(stages, name, partition, order, tokens, options.recompute, options.cuda_graphs)
+        allowance = _allowance(options, on_host)
+        graphs = options.cuda_graphs
+        if allowance.least or on_host - {0, len(parts) - 1}:
+            if graphs == "full":
+                raise UserError("cuda_graphs full needs every layer on its card, not offloaded.")
+            graphs = "none"
+        return cls(stages, name, partition, order, tokens, options.recompute, graphs, allowance)
+
+    def on_cards(self, cards: Sequence[Card]) -> "Request":
+        """A CPU rank gains nothing by offloading, and does only what it is told to."""
+        if any(card.name == "cpu" for card in cards):
+            return replace(self, allowance=self.allowance._replace(most=self.allowance.least))
+        return self
 
     def schedules(self, cards: Sequence[Card]) -> Iterator[Schedule]:
         """Every pipeline worth a try, the simpler ones first."""
@@ -85,3 +99,10 @@ class Request:
         sizes = [round(cards[stage * len(cards) // depth].memory_bytes / 2**31) for stage in given]
         ranked = (tuple(sorted(given, key=lambda stage: s * sizes[stage])) for s in (-1, 1))
         return list(dict.fromkeys([given, *ranked]))
+
+
+def _allowance(options: Options, on_host: frozenset[int]) -> Allowance:
+    if options.offload == "none" and on_host:
+        raise UserError("device_map puts parts on cpu, which offload none forbids.")
+    most = Level.NONE if options.offload == "none" else Level.LAYERS
+    return Allowance(most, Level.LAYERS if options.offload == "full" else Level.NONE, on_host)

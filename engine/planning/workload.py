@@ -44,7 +44,7 @@ class ModelShape:
     @property
     def exact_weights(self) -> int:
         """The values of a layer that the forward pass does not round to 8 bits."""
-        sensitive = self.hidden * (self.query_width + 2 * self.key_width + self.mlp)
+        sensitive = self.layer_weights - 2 * self.hidden * self.mlp
         return {"exact": self.layer_weights, "fp8": sensitive, "int8": 0}[self.matmul]
 
     @property

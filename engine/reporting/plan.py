@@ -7,10 +7,18 @@ from rich.console import Console
 from rich.table import Table
 
 from ..planning.catalogue import GIB
+from ..planning.offload import Offload
 from ..planning.planner import Plan
 from ..planning.profiles import Profile
 from . import timeline
 from .metrics import StepRecord
+
+_OFFLOADED = {
+    "embedding": "the embedding",
+    "activations": "saved activations",
+    "optimizer": "optimizer state",
+    "head": "the head",
+}
 
 
 @dataclass(frozen=True)
@@ -23,6 +31,8 @@ class PlanReport:
     speedup: float | None = None
     """Over the best naive split of the same cards, if there are several and one fits."""
     matmul_gains: dict[str, float] = field(default_factory=dict)
+    offload_price: float = 0.0
+    """The share of a step that is spent waiting for host memory."""
 
     def to_json(self) -> dict[str, Any]:
         plan = self.plan
@@ -43,6 +53,7 @@ class PlanReport:
             "tokens_per_second": plan.tokens_per_second,
             "speedup_over_naive": self.speedup,
             "speedup_by_matmul": self.matmul_gains,
+            "offload_share_of_step": self.offload_price,
             "devices": [self._device(rank) for rank in range(len(self.profile.cards))],
         }
 
@@ -75,6 +86,7 @@ class PlanReport:
         )
         console.print(self._layout_table())
         if plan.fits:
+            self._show_offload(console)
             basis = "measured layers" if self.profile.measured else "the card catalogue"
             over = f", {self.speedup:.2f}x the naive split" if self.speedup else ""
             console.print(
@@ -117,6 +129,19 @@ class PlanReport:
         )
         console.print(table)
 
+    def _show_offload(self, console: Console) -> None:
+        if not self.plan.host_bytes:
+            return
+        console.print(
+            f"\nOffloaded to {self.plan.host_bytes / GIB:.1f} GiB of pinned host memory, at about "
+            f"{self.offload_price:.1%} of the step's time:"
+        )
+        for rank in range(len(self.profile.cards)):
+            device = self._device(rank)
+            layers = _count(len(device["offloaded_layers"]), "layer")
+            if names := [_OFFLOADED.get(name, layers) for name in device["offloaded"]]:
+                console.print(f"  rank {rank}: {', '.join(names)}")
+
     def _device(self, rank: int) -> dict[str, Any]:
         plan, card = self.plan, self.profile.cards[rank]
         stage, replica = divmod(rank, plan.num_replicas)
@@ -129,6 +154,13 @@ class PlanReport:
             "recomputed_layers": [index for chunk in chunks for index in plan.recomputed(chunk)],
             "embedding": any(chunk.has_embedding for chunk in load.chunks),
             "head": any(chunk.has_head for chunk in load.chunks),
+            "offloaded": [
+                name.removeprefix("num_")
+                for name in Offload._fields
+                if any(getattr(chunk.offload, name) for chunk in load.chunks)
+            ],
+            "offloaded_layers": [index for chunk in chunks for index in plan.offloaded(chunk)],
+            "host_bytes": load.host_bytes,
             "weight_bytes": load.weight_bytes,
             "tensor_bytes": load.tensor_bytes,
             "peak_bytes": load.peak_bytes,

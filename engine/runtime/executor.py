@@ -9,14 +9,13 @@ import torch
 from torch import Tensor, nn
 
 from ..data.micro_batches import MicroBatch
-from ..model.replay import with_graphs
 from ..model.row import Row
 from ..model.stages import run_layers
 from ..planning.planner import Plan
 from ..planning.schedules import Action, Instruction, Pass, program
 from ..planning.simulator import Span
 from .meter import Meter
-from .transfers import Transfers
+from .transfers import NoNeighbours, Transfers
 
 
 def to_device(batch: MicroBatch, device: torch.device) -> tuple[Tensor, Row]:
@@ -39,20 +38,21 @@ class Executor:
     plan: Plan
     stage: int
     chunks: dict[int, list[nn.Module]]
-    transfers: Transfers
     device: torch.device
     num_frozen_chunks: int
     """The chunks before the first adapter, which need no backward pass."""
 
     def __post_init__(self) -> None:
-        if self.plan.cuda_graphs:
-            most = self.plan.largest_row
-            self.chunks = {c: with_graphs(layers, most) for c, layers in self.chunks.items()}
         self._meter = Meter(self.device)
         self._marks: list[tuple[Instruction, Any, Any]] = []
         self._origin: Any = None
 
-    def run(self, batches: Sequence[MicroBatch], loss_scale: float | None) -> Tensor:
+    def run(
+        self,
+        batches: Sequence[MicroBatch],
+        transfers: Transfers | NoNeighbours,
+        loss_scale: float | None,
+    ) -> Tensor:
         """The summed loss on the stage that holds the head, and 0 on the others.
 
         With a `loss_scale`, the gradient of that multiple of the sum is added to the adapters'.
@@ -86,18 +86,18 @@ class Executor:
         for instruction in program(schedule, len(batches), num_frozen)[self.stage]:
             action, work, peer = instruction
             if action is Action.SEND:
-                self.transfers.send(inputs.pop(work), peer)
+                transfers.send(inputs.pop(work), peer)
             elif action is Action.RECEIVE:
-                self.transfers.receive(work, len(batches[work.micro_batch].positions), peer)
+                transfers.receive(work, len(batches[work.micro_batch].positions), peer)
             else:
-                value = inputs.pop(work) if work in inputs else self._await(work)
+                value = inputs.pop(work) if work in inputs else self._await(transfers, work)
                 start = meter.mark()
                 result = compute(work, value)
                 self._marks.append((instruction, start, meter.mark()))
                 if result is not None and (taker := schedule.after(work, num_frozen)):
                     inputs[taker] = result
                 del value, result
-        self.transfers.finish()
+        transfers.finish()
         return total
 
     def spans(self) -> list[Span]:
@@ -108,9 +108,9 @@ class Executor:
             for instruction, start, end in self._marks
         ]
 
-    def _await(self, work: Pass) -> Tensor:
+    def _await(self, transfers: Transfers | NoNeighbours, work: Pass) -> Tensor:
         start = self._meter.mark()
-        value = self.transfers.take(work)
+        value = transfers.take(work)
         self._marks.append(
             (Instruction(Action.RECEIVE, work, self.stage), start, self._meter.mark())
         )

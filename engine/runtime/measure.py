@@ -23,6 +23,7 @@ from .world import World
 
 GPU_TOKENS = (256, 512, 1024, 2048, 4096, 8192)
 CPU_TOKENS = (32, 128, 256, 512, 1024, 2048)
+HOST_MARGIN_BYTES = 2 * 2**30
 OPEN_CONTEXT_BYTES = 2**28
 """The least that the CUDA context has already taken out of a card's free memory."""
 
@@ -37,7 +38,10 @@ def survey(world: World, model: ModelShape) -> Profile:
         memory = world.free_bytes() + OPEN_CONTEXT_BYTES
         context = catalogue.context_bytes(name, world.size > 1)
     even = Timings((1,), *[(1.0,)] * 6, update=0, launch=(0, 0, 0))  # type: ignore[arg-type, misc]
-    cards = world.gather(Card(name, memory, context, fast, even))
+    # Pinned memory cannot be swapped out, so the system and the ranks themselves keep a margin.
+    host = psutil.virtual_memory().available - world.local_size * HOST_MARGIN_BYTES
+    machine = world.rank - world.local_rank if world.local_size < world.size else 0
+    cards = world.gather(Card(name, memory, context, fast, even, machine, max(1, host)))
     return Profile(model, tuple(cards), Link(1e9, 0), measured=False)
 
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +11,7 @@ from torch.optim import SGD, AdamW, Optimizer
 
 from ..config import Options, count_or_share
 from ..kernels.formats import AdamW8bit
+from ..kernels.host import mapped
 from .pipeline import Engine
 
 GROWTH_STEPS = 200
@@ -27,18 +28,34 @@ class Update(NamedTuple):
         return not math.isfinite(self.loss + self.grad_norm)
 
 
-def make_optimizer(parameters: Sequence[nn.Parameter], options: Options) -> Optimizer | None:
-    """None on a stage with nothing to train."""
+def make_optimizer(
+    parameters: Sequence[nn.Parameter], options: Options, offloaded: bool = False
+) -> Optimizer | None:
+    """With all its state in place, so that a trial step meets it. None with nothing to train.
+
+    The update reads and writes offloaded state in host memory, once a step.
+    """
     if not parameters:
         return None
-    kinds: dict[str, Callable[..., Optimizer]] = {
+    kinds: dict[str, Callable[..., Any]] = {
         "adamw": partial(AdamW, fused=True),
         "adamw_8bit": AdamW8bit,
         "sgd": partial(SGD, fused=True),
     }
-    return kinds[options.optim](
+    optimizer = kinds[options.optim](
         parameters, lr=options.learning_rate, weight_decay=options.weight_decay
     )
+    for index, parameter in enumerate(parameters):
+        state = optimizer.state[parameter]
+        if options.optim == "adamw_8bit":
+            optimizer.init_state(optimizer.param_groups[0], parameter, 0, index)
+        elif options.optim == "adamw":
+            state["step"] = parameter.new_zeros(())
+            state |= {name: torch.zeros_like(parameter) for name in ("exp_avg", "exp_avg_sq")}
+        for name, value in state.items() if offloaded else ():
+            if isinstance(value, Tensor) and value.shape == parameter.shape:
+                state[name] = mapped(value, parameter.device)
+    return optimizer
 
 
 def learning_rate(options: Options, step: int, num_steps: int) -> float:
@@ -55,10 +72,10 @@ def learning_rate(options: Options, step: int, num_steps: int) -> float:
 class Updater:
     """Every rank sees the same loss and norm, so all clip, skip and rescale alike."""
 
-    def __init__(self, engine: Engine, options: Options, num_steps: int, dtype: torch.dtype):
+    def __init__(self, engine: Engine, options: Options, num_steps: int, dtype: str) -> None:
         self._engine, self._options, self._num_steps = engine, options, num_steps
         self._parameters = [p for p in engine.module.parameters() if p.requires_grad]
-        self._scales_loss, self._good_steps = dtype == torch.float16, 0
+        self._scales_loss, self._good_steps = dtype == "float16", 0
         self.loss_scale = 1.0
         """Multiplies the summed loss, whose gradients are already far larger than a mean's."""
 

@@ -19,17 +19,29 @@ from ..model.stages import Decoder, Embedding, Head
 from ..planning.planner import Plan
 
 
-def layer_specs(loader: Loader, recomputed: Collection[int] = ()) -> list[LayerSpec]:
-    """The whole model, unbuilt. These work in a stock `PipelineModule` too."""
-    layers = range(loader.architecture.num_layers)
-    decoders = [LayerSpec(Decoder, loader, index, index in recomputed) for index in layers]
-    return [LayerSpec(Embedding, loader), *decoders, LayerSpec(Head, loader)]
+def layer_specs(
+    loader: Loader, recomputed: Collection[int] = (), offloaded: Collection[int] = ()
+) -> list[LayerSpec]:
+    """The whole model, unbuilt. With nothing offloaded, these work in a stock `PipelineModule`.
+
+    Among the `offloaded` layers, the embedding counts as -1 and the head as one past the last.
+    """
+    count = loader.architecture.num_layers
+    return [
+        LayerSpec(Embedding, loader, -1 in offloaded),
+        *(LayerSpec(Decoder, loader, i, i in recomputed, i in offloaded) for i in range(count)),
+        LayerSpec(Head, loader, count in offloaded),
+    ]
 
 
 def chunk_specs(loader: Loader, plan: Plan) -> list[list[LayerSpec]]:
     """The same layers, cut into the plan's chunks."""
-    recomputed = {index for chunk in range(len(plan.chunks)) for index in plan.recomputed(chunk)}
-    specs = iter(layer_specs(loader, recomputed))
+    every = range(len(plan.chunks))
+    recomputed = {index for chunk in every for index in plan.recomputed(chunk)}
+    offloaded = [index for chunk in every for index in plan.offloaded(chunk)]
+    offloaded += [-1] * plan.chunks[0].offload.embedding
+    offloaded += [loader.architecture.num_layers] * plan.chunks[-1].offload.head
+    specs = iter(layer_specs(loader, recomputed, offloaded))
     return [list(islice(specs, c.has_embedding + c.num_layers + c.has_head)) for c in plan.chunks]
 
 
@@ -76,6 +88,9 @@ class Engine(PipelineEngine):
             config=config,
             config_class=DeepSpeedConfig(config, module.mpu()),
         )
+
+    def _broadcast_model(self) -> None:
+        """Replicas read the same files and draw from the same seeds."""
 
     def average_gradients(self) -> None:
         """Over the replicas of this stage."""

@@ -2,9 +2,10 @@
 
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -12,10 +13,9 @@ import torch
 from torch import nn
 
 from ..config import Options
-from ..data.examples import Examples
-from ..data.micro_batches import MicroBatcher
+from ..data.micro_batches import stand_in_row
 from ..model.loading import Loader
-from ..model.replay import with_graphs
+from ..model.replay import Replayed
 from ..model.stages import Decoder, Embedding, Head, run_layers
 from ..planning.profiles import Timings
 from ..planning.workload import Workload
@@ -24,16 +24,16 @@ from .meter import Meter
 from .optimizer import make_optimizer
 from .world import World
 
-POINT_SECONDS = 0.25
-"""The most time spent on repeats of one point."""
-LINEAR_SECONDS = 0.4
+POINT_SECONDS = 0.35
+"""The most time spent on repeats of one point, once it has had the least of them."""
+LEAST_REPEATS = 3
+LINEAR_SECONDS = 0.8
 """Once one repeat takes this long, time is taken to be proportional to tokens."""
 LAYERS_IN_A_ROW = 4
+PROBE_BYTES = 2**26
 
-Passes = tuple[float, float]
-"""Seconds forward, and backward."""
-Curves = list[tuple[float, ...]]
-"""The forward and the backward time at each size."""
+Times = tuple[float, ...]
+"""The seconds between one mark and the next."""
 
 
 def time_model(
@@ -41,104 +41,112 @@ def time_model(
 ) -> Timings:
     """At rows of `sizes` tokens. Every rank must call this, with a loader of random weights."""
     model, meter, recompute = workload.model, Meter(world.device), options.recompute == "full"
-    timed = partial(_time_layers, loader, workload)
-    layer = Decoder(
-        loader, loader.adapters.weights_per_layer.index(model.adapter_weights), recompute
-    )
-    launch = (0.0, 0.0)
+    (embedding,) = _curves(world, sizes, partial(_time_embedding, loader, Embedding(loader)))
+    index = loader.adapters.weights_per_layer.index(model.adapter_weights)
+    layer, head = Decoder(loader, index, recompute), Head(loader)
+    timed = partial(_time_passes, loader, workload, head)
+    in_a_row: list[nn.Module] = [layer] * LAYERS_IN_A_ROW
+    launch: Times = (0.0, 0.0, 0.0, 0.0)
     if layer.fast:
         with suppress(torch.OutOfMemoryError):
-            timed(layer, 1, min(sizes[-1], 4096))  # kernels are tuned for the length compiled first
-        launch = timed(layer, LAYERS_IN_A_ROW, min(sizes[0], 64))
+            timed([layer], min(sizes[-1], 4096))  # kernels are tuned for the length compiled first
+        launch = timed(in_a_row, min(sizes[0], 64))
     host_lags = layer.fast and options.cuda_graphs != "none"
 
-    def time_decoder(tokens: int) -> Passes:
+    def time_row(tokens: int) -> Times:
         nonlocal host_lags
-        passes = timed(layer, LAYERS_IN_A_ROW, tokens, host_lags)
+        passes = timed([Replayed(in_a_row, tokens)] if host_lags else in_a_row, tokens)
         host_lags = host_lags and passes[0] < launch[0]
         return passes
 
-    forward, backward = _curves(world, sizes, time_decoder, LAYERS_IN_A_ROW)
+    forward, head_forward, head_backward, backward = _curves(world, sizes, time_row)
 
-    def both_kinds(forward: Any, backward: Any) -> tuple[Any, Any]:
-        """Backward, kept and recomputed. Compiling both only to time them would double the wait."""
-        again = np.array(forward) * (1 - model.last_matmul_share * layer.fast)
-        kept = np.maximum(backward - again * recompute, np.array(backward) / 2)
-        return kept.tolist(), (kept + again).tolist()
+    def of_one_layer(forward: Any, backward: Any) -> tuple[Any, ...]:
+        """Its three passes. Compiling both backward ones to time them would double the wait."""
+        forward, backward = np.array([forward, backward]) / LAYERS_IN_A_ROW
+        again = forward * (1 - model.last_matmul_share * layer.fast)
+        kept = np.maximum(backward - again * recompute, backward / 2)
+        return forward.tolist(), kept.tolist(), (kept + again).tolist()
 
     optimizer = make_optimizer([p for p in layer.parameters() if p.requires_grad], options)
     assert optimizer is not None
+    here = torch.empty(PROBE_BYTES, dtype=torch.uint8, device=world.device)
+    away = torch.zeros(PROBE_BYTES, dtype=torch.uint8, pin_memory=meter.on_gpu)
 
-    def update() -> tuple[Any, ...]:
+    def update_and_copy() -> Sequence[Any]:
         start = meter.mark()
         optimizer.step()
-        return start, meter.mark(), meter.mark()
+        middle = meter.mark()
+        here.copy_(away, non_blocking=True)
+        return start, middle, meter.mark()
 
-    update_seconds = _repeat(meter, update, False)[0]
-    kept, recomputed = map(tuple, both_kinds(forward, backward))
-    head_forward, head_backward = _curves(world, sizes, partial(timed, Head(loader), 1))
-    embedding, _ = _curves(world, sizes, partial(timed, Embedding(loader), 1))
+    update, copy = _repeat(meter, update_and_copy, False)
+    forward, kept, recomputed = map(tuple, of_one_layer(forward, backward))
     return Timings(
         tuple(sizes), forward, kept, recomputed, embedding, head_forward, head_backward,
-        update_seconds, (launch[0], *both_kinds(*launch)),
+        update, of_one_layer(launch[0], launch[3]), PROBE_BYTES / copy,
     )  # fmt: skip
 
 
-def _time_layers(
-    loader: Loader,
-    workload: Workload,
-    layer: nn.Module,
-    count: int,
-    tokens: int,
-    graphs: bool = False,
-) -> Passes:
-    """The time of one of `count` layers in a row."""
-    whole, rest = divmod(tokens, workload.example_tokens)
-    lengths = [workload.example_tokens] * whole + [rest] * (rest > 0)
-    examples = Examples.of_ones(lengths)
-    batcher = MicroBatcher(tokens, 1, False, workload.model.attention_span, 1, 0, 0)
-    input_ids, row = to_device(batcher.rows(examples, np.arange(len(lengths)), 0)[0], loader.device)
-    hidden = torch.randn(1, tokens, workload.model.hidden, device=loader.device, dtype=loader.dtype)
-    layers = with_graphs([layer] * count, tokens) if graphs else [layer] * count
-    meter, embeds = Meter(loader.device), isinstance(layer, Embedding)
+def _time_embedding(loader: Loader, embedding: Embedding, tokens: int) -> Times:
+    input_ids, row = to_device(stand_in_row(tokens, tokens), loader.device)
+    meter = Meter(loader.device)
 
-    def once() -> tuple[Any, ...]:
-        first = input_ids if embeds else hidden.detach().requires_grad_()
+    def once() -> Sequence[Any]:
         start = meter.mark()
-        output = run_layers(layers, first, row)
-        middle = meter.mark()
-        if output.requires_grad:
-            output.backward(hidden if output.dim() else None)
-        return start, middle, meter.mark()
+        run_layers([embedding], input_ids, row)
+        return start, meter.mark()
 
-    forward, backward = _repeat(meter, once, meter.on_gpu and not embeds)
-    return forward / count, backward / count
+    return _repeat(meter, once, False)
 
 
-def _curves(
-    world: World, sizes: list[int], timed: Callable[[int], Passes], count: int = 1
-) -> Curves:
-    points: list[Passes] = []
+def _time_passes(
+    loader: Loader, workload: Workload, head: Head, layers: list[nn.Module], tokens: int
+) -> Times:
+    """The layers forward, the head both ways, and the layers backward.
+
+    In training too each of them finds the caches, and a card's clock, as the others left them.
+    """
+    _, row = to_device(stand_in_row(tokens, workload.example_tokens), loader.device)
+    hidden = torch.randn(1, tokens, workload.model.hidden, device=loader.device, dtype=loader.dtype)
+    meter = Meter(loader.device)
+
+    def once() -> Sequence[Any]:
+        marks = [meter.mark()]
+        output = run_layers(layers, hidden.detach().requires_grad_(), row)
+        marks.append(meter.mark())
+        loss = run_layers([head], last := output.detach().requires_grad_(), row)
+        marks.append(meter.mark())
+        loss.backward()
+        marks.append(meter.mark())
+        output.backward(last.grad)
+        return [*marks, meter.mark()]
+
+    return _repeat(meter, once, meter.on_gpu)
+
+
+def _curves(world: World, sizes: list[int], timed: Callable[[int], Times]) -> list[Times]:
+    """Each of the times, at each size."""
+    points: list[Times] = []
     for index, tokens in enumerate(sizes):
         world.barrier()  # ranks that share a host slow each other, as they will in training
         point = None
-        if not points or count * sum(points[-1]) < LINEAR_SECONDS:
+        if not points or sum(points[-1]) < LINEAR_SECONDS:
             with suppress(*[torch.OutOfMemoryError] * bool(points)):
                 point = timed(tokens)
-        if point is None:
-            growth = tokens / sizes[index - 1]
-            point = points[-1][0] * growth, points[-1][1] * growth
-        points.append(point)
+        points.append(point or tuple(each * tokens / sizes[index - 1] for each in points[-1]))
     return list(zip(*points, strict=True))
 
 
-def _repeat(meter: Meter, once: Callable[[], tuple[Any, ...]], settle: bool) -> Passes:
-    """Median times between three marks. With `settle`, a GPU works until its clock comes down."""
+def _repeat(meter: Meter, once: Callable[[], Sequence[Any]], settle: bool) -> Times:
+    """Median times between the marks. With `settle`, a GPU works until its clock comes down."""
     once()
-    deadline, marks = time.perf_counter() + POINT_SECONDS, [once()]
-    while time.perf_counter() < deadline and (settle or len(marks) < 9):
+    start, marks = time.perf_counter(), [once()]
+    while settle or len(marks) < 9:
+        spent = time.perf_counter() - start
+        if spent > POINT_SECONDS * (1 if len(marks) >= LEAST_REPEATS else 4):
+            break
         marks.append(once())
-        meter.seconds(*marks[-2][1:])  # the host may run ahead, as in training, but only so far
-    samples = [(meter.seconds(a, b), meter.seconds(b, c)) for a, b, c in marks[len(marks) // 3 :]]
-    forward, backward = map(statistics.median, zip(*samples, strict=True))
-    return forward, backward
+        meter.seconds(*marks[-2][-2:])  # the host may run ahead, as in training, but only so far
+    samples = [[meter.seconds(*pair) for pair in pairwise(m)] for m in marks[len(marks) // 3 :]]
+    return tuple(map(statistics.median, zip(*samples, strict=True)))

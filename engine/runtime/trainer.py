@@ -11,16 +11,13 @@ from ..config import Options
 from ..data.examples import Examples
 from ..data.micro_batches import MicroBatcher
 from ..data.steps import Steps
-from ..model.loading import Loader
-from ..model.stages import adapter_parameters
-from ..planning.planner import Plan
 from ..planning.profiles import Profile
 from ..planning.simulator import Span, busy_seconds
 from ..reporting.metrics import RankRecord, StepRecord
-from .executor import Executor
 from .meter import Meter
-from .optimizer import Updater, make_optimizer
+from .optimizer import Updater
 from .pipeline import ChunkedModule, Engine
+from .stage import Stage
 from .transfers import Transfers
 from .world import World
 
@@ -29,35 +26,19 @@ class Trainer:
     def __init__(
         self,
         world: World,
-        loader: Loader,
-        plan: Plan,
+        module: ChunkedModule,
+        stage: Stage,
         profile: Profile,
         steps: Steps,
         options: Options,
     ) -> None:
         self._world, self._steps, self._meter = world, steps, Meter(world.device)
-        self._meter.reset_peak()
-        with world.agreeing():
-            module = ChunkedModule(loader, plan)
-        self._adapter = adapter_parameters(module)
-        self._engine = Engine(module, make_optimizer(list(self._adapter.values()), options))
+        self._adapter, self._executor, plan = stage.adapter, stage.executor, stage.executor.plan
+        self._engine = Engine(module, stage.optimizer)
         self._replica = self._engine.grid.get_data_parallel_id()
-
-        first_trained = next(
-            chunk
-            for chunk in range(len(plan.chunks))
-            if any(loader.adapters.weights_per_layer[index] for index in plan.layers(chunk))
-        )
-        transfers = Transfers(
-            list(map(self._engine.grid.stage_to_global, range(plan.schedule.num_stages))),
-            lambda n: torch.empty(
-                1, n, profile.model.hidden, dtype=loader.dtype, device=world.device
-            ),
-        )
-        self._executor = Executor(
-            plan, module.stage_id, module.chunks, transfers, world.device, first_trained
-        )
-        self._updater = Updater(self._engine, options, steps.total, loader.dtype)
+        ranks = list(map(self._engine.grid.stage_to_global, range(plan.schedule.num_stages)))
+        self._transfers = Transfers(ranks, stage.allocate)
+        self._updater = Updater(self._engine, options, steps.total, profile.model.dtype)
         self._batcher = MicroBatcher(
             plan.micro_batch_tokens,
             profile.row_multiple,
@@ -76,7 +57,7 @@ class Trainer:
         start = time.perf_counter()
         examples, indices = self._steps.examples, self._steps.indices(step)
         batches = self._batcher.rows(examples, indices, step)
-        loss_sum = self._executor.run(batches, self._updater.loss_scale)
+        loss_sum = self._executor.run(batches, self._transfers, self._updater.loss_scale)
         update = self._updater.update(step, loss_sum, int(examples.supervised[indices].sum()))
         self.spans = self._executor.spans()
         self._meter.wait()
@@ -101,7 +82,8 @@ class Trainer:
         self._engine.module.eval()
         for start in range(0, len(examples), stride):
             indices = np.arange(start, min(start + stride, len(examples)))
-            total += self._executor.run(self._validation_batcher.rows(examples, indices, 0), None)
+            batches = self._validation_batcher.rows(examples, indices, 0)
+            total += self._executor.run(batches, self._transfers, None)
         self._engine.module.train()
         self._engine.sum_over_replicas(total)
         self._engine.sum_over_pipeline(total)

@@ -47,3 +47,24 @@ class Transfers:
 
     def _group(self, sender: int, receiver: int) -> Any:
         return self._downward if receiver < sender else None
+
+
+class NoNeighbours:
+    """For a stage that runs alone: noise arrives, and what is sent is held for as long."""
+
+    def __init__(self, allocate: Callable[[int], Tensor]) -> None:
+        self._allocate = allocate
+        self._received: dict[Hashable, Tensor] = {}
+        self._sent: dict[int, deque[Tensor]] = {}
+
+    def send(self, tensor: Tensor, stage: int) -> None:
+        self._sent.setdefault(stage, deque(maxlen=SENDS_PER_LINK)).append(tensor.detach())
+
+    def receive(self, key: Hashable, tokens: int, stage: int) -> None:
+        self._received[key] = self._allocate(tokens).normal_()
+
+    def take(self, key: Hashable) -> Tensor:
+        return self._received.pop(key)
+
+    def finish(self) -> None:
+        self._sent.clear()

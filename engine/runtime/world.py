@@ -144,10 +144,10 @@ class World:
             return torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved()
         return int(psutil.virtual_memory().available) // self.local_size
 
-    def limit_memory(self, num_bytes: int) -> None:
+    def limit_memory(self, num_bytes: int | None) -> None:
         if self.device.type == "cuda":
             total = torch.cuda.mem_get_info()[1]
-            torch.cuda.set_per_process_memory_fraction(min(1.0, num_bytes / total))
+            torch.cuda.set_per_process_memory_fraction(min(1.0, max(0, num_bytes or total) / total))
 
     def _private_store(self) -> dist.Store | None:
         """A store that listens on loopback alone; torch's own listens on every interface."""

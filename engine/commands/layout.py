@@ -1,0 +1,81 @@
+"""From a job to loaded stages: measure the cards, plan, load, and try the plan out."""
+
+import torch
+from rich.console import Console
+
+from ..errors import UserError
+from ..planning.planner import closest_fit
+from ..planning.profiles import Profile
+from ..reporting.plan import PlanReport
+from ..reporting.progress import working
+from ..runtime.measure import measure, survey
+from ..runtime.meter import Meter
+from ..runtime.pipeline import ChunkedModule
+from ..runtime.stage import Stage
+from ..runtime.world import World
+from .job import Job
+
+CAUTION = 0.92
+"""After running out of memory, a card is planned for this share of the peak that was predicted."""
+
+
+def lay_out(job: Job, world: World, console: Console) -> tuple[PlanReport, ChunkedModule, Stage]:
+    """Each plan that runs out of memory leads to a leaner one, until one holds or none is left."""
+    with working(console, "Timing a layer"):
+        profile = _profile(job, world)
+    while True:
+        with world.agreeing():  # rank 0 plans for all
+            own = job.plan(profile) if world.rank == 0 else None
+        report = world.share(own)
+        if not report.plan.fits:
+            raise UserError(report.advice)
+        report.show(console)
+        with world.agreeing():
+            loaded = _load(job, report, world, console)
+        failed = world.gather(loaded is None)
+        if loaded and not any(failed):
+            return report, *loaded
+        loaded = None
+        ranks = ", ".join(str(rank) for rank, has_failed in enumerate(failed) if has_failed)
+        console.print(f"\nThe trial ran out of memory on rank {ranks}. Planning more cautiously.\n")
+        peaks = (report.plan.loads[rank // report.plan.num_replicas] for rank in range(world.size))
+        profile = profile.within(
+            [
+                int(CAUTION * load.peak_bytes) if has_failed else None
+                for load, has_failed in zip(peaks, failed, strict=True)
+            ]
+        )
+
+
+def _profile(job: Job, world: World) -> Profile:
+    """A job that cannot fit is not timed, and so is refused in seconds."""
+    profile = survey(world, job.shape).within(job.memory_limits, job.host_limit)
+    limit = job.memory_limits[world.rank]
+    world.limit_memory(limit and limit - profile.cards[world.rank].context_bytes)
+    with world.agreeing():
+        problem, counts = closest_fit(job.workload, profile, job.request.on_cards(profile.cards))
+    if not world.share(problem.fits(counts)):
+        return profile
+    if job.saved_profile:
+        return profile.with_timings(job.saved_profile)
+    return measure(world, profile, job.loader(world.device, None), job.workload, job.options)
+
+
+def _load(
+    job: Job, report: PlanReport, world: World, console: Console
+) -> tuple[ChunkedModule, Stage] | None:
+    """None if this rank's card runs out of memory."""
+    plan, options = report.plan, job.options
+    Meter(world.device).reset_peak()
+    loader = job.loader(world.device, None if options.random_weights else job.source)
+    num_layers = sum(chunk.num_layers for chunk in plan.loads[0].chunks)
+    try:
+        with working(console, "Loading", num_layers or None) as loader.after_layer:
+            module = ChunkedModule(loader, plan)
+        stage = Stage(loader, plan, module.stage_id, module.chunks, options)
+        if world.device.type == "cuda":  # a CPU rank would be killed, not told
+            with working(console, "Trying the largest micro-batches"):
+                stage.try_out(job.workload)
+    except torch.OutOfMemoryError:
+        return None
+    return module, stage

@@ -1,0 +1,70 @@
+"""One rank's layers and optimizer, loaded and tried out before it works with the others."""
+
+from collections.abc import Sequence
+from functools import partial
+from itertools import chain, groupby
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..config import Options
+from ..data.micro_batches import stand_in_row
+from ..model.loading import Loader
+from ..model.offload import Ferry, Fetching
+from ..model.replay import Replayed
+from ..model.stages import Decoder, adapter_parameters
+from ..planning.packing import padded
+from ..planning.planner import Plan
+from ..planning.workload import Workload
+from .executor import Executor
+from .optimizer import make_optimizer
+from .transfers import NoNeighbours
+
+
+class Stage:
+    def __init__(
+        self, loader: Loader, plan: Plan, index: int, chunks: dict[int, list[Any]], options: Options
+    ) -> None:
+        """`chunks` holds the built layers of each of its chunks."""
+        self._plan, self._index, self._ferry = plan, index, Ferry()
+        self.adapter = adapter_parameters(nn.ModuleList(chain(*chunks.values())))
+        offloaded = plan.loads[index].chunks[0].offload.optimizer
+        self.optimizer = make_optimizer(list(self.adapter.values()), options, offloaded)
+        self.allocate = partial(_hidden_state, loader)
+        first_trained = next(
+            chunk
+            for chunk in range(len(plan.chunks))
+            if any(loader.adapters.weights_per_layer[layer] for layer in plan.layers(chunk))
+        )
+        runnable = {chunk: self._runnable(chunk, layers) for chunk, layers in chunks.items()}
+        self.executor = Executor(plan, index, runnable, loader.device, first_trained)
+
+    def try_out(self, workload: Workload) -> None:
+        """Runs the fullest step that the data can make, alone: running out of memory hangs no one.
+
+        This also compiles the layers, on all stages at once.
+        """
+        largest, count = self._plan.largest_row, self._plan.rows_to_fill(self._index)
+        left = range(max(largest, sum(workload.heaviest)), 0, -largest)[:count]
+        rows = [stand_in_row(min(largest, padded(n, 16, False)), workload.longest) for n in left]
+        self.executor.run(rows, NoNeighbours(self.allocate), 1.0)
+        for parameter in self.adapter.values():
+            parameter.grad = None
+
+    def _runnable(self, chunk: int, layers: Sequence[nn.Module]) -> list[nn.Module]:
+        """The chunk's layers, with the decoder layers replayed or fetched if the plan says so."""
+        plan, offload, found = self._plan, self._plan.chunks[chunk].offload, []
+        for are_decoders, run in groupby(layers, lambda layer: isinstance(layer, Decoder)):
+            alike: list[Any] = list(run)
+            if are_decoders and plan.cuda_graphs:
+                alike = [Replayed(alike, plan.largest_row)]
+            elif are_decoders and (offload.num_layers or offload.activations):
+                alike = [Fetching(alike, self._ferry, offload.activations)]
+            found += alike
+        return found
+
+
+def _hidden_state(loader: Loader, tokens: int) -> Tensor:
+    width = loader.architecture.config.hidden_size
+    return torch.empty(1, tokens, width, dtype=loader.dtype, device=loader.device)
