@@ -1,4 +1,4 @@
-"""What 8-bit matmuls cost on a real model and real rows, over two stages.
+"""What 8-bit matmuls cost on a real model and real rows.
 
 Each mode trains from the same start, and is validated with exact matmuls. Gradients are compared on
 8 examples: with a new adapter, and with the one that the exact run trained.
@@ -34,7 +34,11 @@ def main() -> None:
     parser.add_argument("data")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     args = parser.parse_args()
-    common = {"model_name_or_path": args.model, "dataset_name": args.data, "num_stages": 2}
+    common = {
+        "model_name_or_path": args.model,
+        "dataset_name": args.data,
+        "micro_batch_tokens": 4096,
+    }
     with tempfile.TemporaryDirectory() as scratch:
         root = Path(scratch)
         runs: dict[str, dict[str, Any]] = {"new": ONE_GRADIENT | {"learning_rate": 0}}
@@ -46,7 +50,7 @@ def main() -> None:
                     "init_adapter": root / start,
                 }
         each = [common | run | {"output_dir": root / name} for name, run in runs.items()]
-        ranks.train_each(2, each, gpu=torch.cuda.is_available())
+        ranks.train_each(1, each, gpu=torch.cuda.is_available())
 
         def cosine(mode: str, start: str) -> float:
             ours, exact = (

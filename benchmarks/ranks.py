@@ -1,7 +1,6 @@
 """Starts ranks on whatever this machine has, for the benchmarks and the tests.
 
-Run as a module, it is one rank that trains once for each command line in a JSON file, which spares
-the imports between runs.
+Run as a module, it is one rank that trains once for each command line in a JSON file.
 """
 
 import json
@@ -17,7 +16,9 @@ from typing import Any
 
 import torch
 
-from engine.commands.main import free_port, train_rank
+from engine.commands.main import free_port, run_rank
+
+from . import forks
 
 ROOT = Path(__file__).resolve().parents[1]
 
@@ -55,8 +56,7 @@ def wait(ranks: Sequence[Any]) -> list[int | None]:
 
 
 def run(num_ranks: int, command: Sequence[str], gpu: bool) -> None:
-    if any(codes := wait(start(num_ranks, command, gpu))):
-        raise RuntimeError(f"the ranks ended with {codes}")
+    _check(wait(start(num_ranks, command, gpu)))
 
 
 def flags(options: dict[str, Any]) -> list[str]:
@@ -66,10 +66,27 @@ def flags(options: dict[str, Any]) -> list[str]:
 def train_each(
     num_ranks: int, runs: Sequence[dict[str, Any]], gpu: bool, times_anew: bool = False
 ) -> None:
+    """One launch for all, which spares the imports between runs."""
+    lines = list(map(flags, runs))
+    if not gpu:
+        prepare = _keep_no_timings if times_anew else None
+        _check(wait(forks.start(num_ranks, "train", lines, prepare=prepare)))
+        return
     with tempfile.NamedTemporaryFile("w", suffix=".json") as file:
-        json.dump(list(map(flags, runs)), file)
+        json.dump([lines, times_anew], file)
         file.flush()
-        run(num_ranks, ["-m", "benchmarks.ranks", file.name, *["anew"] * times_anew], gpu)
+        run(num_ranks, ["-m", "benchmarks.ranks", file.name], gpu)
+
+
+def _check(codes: list[int | None]) -> None:
+    if any(codes):
+        raise RuntimeError(f"the ranks ended with {codes}")
+
+
+def _keep_no_timings() -> None:
+    from engine.runtime import measure
+
+    measure.cache_folder = lambda: Path(os.devnull)
 
 
 def metrics(folder: Path) -> list[dict[str, Any]]:
@@ -94,8 +111,7 @@ def outcome(folder: Path) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    if sys.argv[2:]:
-        from engine.runtime import measure
-
-        measure.cache_folder = lambda: Path(os.devnull)  # nothing can be kept there
-    train_rank(*json.loads(Path(sys.argv[1]).read_text()))
+    command_lines, anew = json.loads(Path(sys.argv[1]).read_text())
+    if anew:
+        _keep_no_timings()
+    run_rank("train", *command_lines)

@@ -19,12 +19,13 @@ from engine.config import Options
 from engine.data.micro_batches import MicroBatcher
 from engine.planning import catalogue
 from engine.planning.planner import Plan, replay
-from engine.planning.profiles import Profile
+from engine.planning.profiles import Link, Profile
 from engine.planning.schedules import Action, Pass, program
 from engine.planning.simulator import simulate
 from engine.runtime.measure import measure, survey
 from engine.runtime.meter import Meter
 from engine.runtime.pipeline import chunk_specs
+from engine.runtime.sentinel import Sentinel
 from engine.runtime.stage import Stage
 from engine.runtime.transfers import NoNeighbours
 from engine.runtime.world import World
@@ -88,7 +89,9 @@ def run_stage(job: Job, plan: Plan, stage: int, batches: Any, device: torch.devi
 def compare(job: Job, num_stages: int, world: World) -> dict[str, Any]:
     assert job.data
     steps, loader = job.data[1], job.loader(world.device, None)
-    card = measure(world, survey(world, job.shape), loader, job.workload, job.options).cards[0]
+    card = measure(
+        world, survey(world, job.shape, Link(1, 0)), loader, job.workload, job.options
+    ).cards[0]
     del loader
     listed = catalogue.estimate([card.name] * num_stages, job.workload)
     profile = Profile(job.shape, (card,) * num_stages, listed.link, True)
@@ -157,7 +160,7 @@ def main() -> None:
     parser = results.command_line(__doc__)
     parser.add_argument("--only", default="", help="run the cases whose name holds this")
     args = parser.parse_args()
-    world, found = World(), []
+    world, found = World(Sentinel()), []
     for label, (shape, num_stages, length, changes) in CASES.items():
         if args.only in label:
             with tempfile.TemporaryDirectory() as scratch:

@@ -142,6 +142,17 @@ class Options:
         "Cadence", 1, "Steps between lines of progress and of metrics.jsonl.", least=1)
     eval_steps: int | None = _option(
         "Cadence", None, "Steps between validations; each epoch if not given.", least=1)
+    save_steps: int | None = _option(
+        "Cadence", None, "Steps between checkpoints; every 15 minutes if not given.", least=1)
+    save_total_limit: int = _option(
+        "Cadence", 3, "The newest checkpoints to keep, beside the one with the best validation "
+        "loss.", least=1)
+    resume_from_checkpoint: str | None = _option(
+        "Cadence", None, "A checkpoint of another run to go on from. A run needs no option to go "
+        "on from its own.")
+    stall_seconds: float = _option(
+        "Cadence", 120, "How long a rank may be silent, or all ranks stand still within a step, "
+        "before the run is stopped.", least=1)
     trace: str | None = _option(
         "Cadence", None, "Write a Perfetto trace to this file: of the last step, or for plan, of "
         "the simulated one.")

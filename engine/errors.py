@@ -7,6 +7,6 @@ class UserError(Exception):
     exit_status = 2
 
 
-def first_line(error: Exception) -> str:
+def first_line(error: BaseException) -> str:
     """A library's error, short enough to quote."""
     return (str(error) or type(error).__name__).splitlines()[0]

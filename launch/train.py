@@ -5,6 +5,6 @@ from pathlib import Path
 
 if __name__ == "__main__":
     sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # a clone runs its own code
-    from engine.commands.main import train_rank
+    from engine.commands.main import run_rank
 
-    train_rank(sys.argv[1:])
+    run_rank("train", sys.argv[1:])

@@ -149,10 +149,14 @@ def use_same_masks(model, step, example):
             module.lora_dropout["default"] = SameMasks(path, step, example)
 
 
+def held_out(num_rows, count):
+    return np.random.default_rng(42).permutation(num_rows)[:count]
+
+
 def assert_validation_matches(options, tolerance, device="cpu"):
     """The run's last line is the loss that stock peft gives its saved adapter on held-out rows."""
     rows = [json.loads(line) for line in options["dataset_name"].read_text().splitlines()]
-    held = np.random.default_rng(42).permutation(len(rows))[: options["val_set_size"]]
+    held = held_out(len(rows), options["val_set_size"])
     model = load(options["model_name_or_path"], options["output_dir"], "nf4", device=device)
     expected = pytest.approx(mean_loss(model, [rows[index] for index in held]), tolerance)
     assert metrics(options["output_dir"])[-1] == {

@@ -4,7 +4,6 @@ import json
 import os
 import subprocess
 import sys
-import time
 from contextlib import contextmanager, suppress
 from itertools import pairwise
 from pathlib import Path
@@ -18,7 +17,6 @@ from transformers import LlamaConfig
 
 from benchmarks import ranks
 from benchmarks.ranks import ROOT, flags, free_port
-from engine.commands.job import Job
 from engine.commands.main import main
 from engine.config import Options
 from engine.errors import UserError
@@ -135,6 +133,7 @@ def test_deepspeed_trains_like_the_oracle(run):
     assert {file.name for file in run.folder.iterdir()} == {
         "adapter_config.json",
         "adapter_model.safetensors",
+        "checkpoint-2",
         "metrics.jsonl",
         "plan.json",
         "profile.json",
@@ -179,25 +178,6 @@ def test_plain_python_trains_like_the_oracle_into_a_default_folder(options, tmp_
     oracle.assert_matches(options | {"output_dir": tmp_path / "runs" / "untied-rows"})
 
 
-def test_when_one_rank_is_killed_the_other_stops(options, tmp_path):
-    """With no launcher, which would stop it anyway."""
-    given = options | {"output_dir": tmp_path, "num_stages": 2, "max_steps": 10**6}
-    given["learning_rate"] = 0
-    first, second = ranks.start(2, [str(TRAIN), *flags(given)], gpu=False)
-    try:
-        metrics = tmp_path / "metrics.jsonl"
-        while not (metrics.exists() and metrics.read_text()):
-            assert (first.poll(), second.poll()) == (None, None)
-            time.sleep(0.1)
-        second.kill()
-        assert first.wait(PATIENCE_SECONDS) == 1
-    finally:
-        for rank in (first, second):
-            rank.kill()
-            rank.wait()
-    assert not (tmp_path / "adapter_model.safetensors").exists()
-
-
 # Bad input
 
 
@@ -213,10 +193,10 @@ def test_a_model_without_data_is_not_the_demo(files):
 
 def test_a_finished_run_is_never_overwritten(run):
     """Only rank 0 meets this mistake."""
-    before = {file: file.read_bytes() for file in run.folder.iterdir()}
+    before = {file: file.read_bytes() for file in run.folder.rglob("*.*")}
     result = launch(program("stagetune"), "train", "--num_gpus", 2, *flags(run.options), status=2)
     assert only_error(result).startswith(f"output_dir: {run.folder} already holds adapter_model")
-    assert {file: file.read_bytes() for file in run.folder.iterdir()} == before
+    assert {file: file.read_bytes() for file in run.folder.rglob("*.*")} == before
 
 
 @pytest.mark.parametrize(
@@ -272,17 +252,16 @@ def test_output_dir_is_checked_before_anything_loads(files):
             RunFolder(str(path))
 
 
-def test_two_runs_cannot_share_a_folder(files, tmp_path):
-    options = Options(model_name_or_path=str(files.untied))
-    job = Job(options, 1, "float32", None)
-    first, second = RunFolder(str(tmp_path)), RunFolder(str(tmp_path))
-    first.begin(options, job.source, {})
-    first.log("kept\n")
-    with pytest.raises(UserError, match="another run is writing"):
-        second.begin(options, job.source, {})
+def test_two_runs_cannot_share_a_folder(tmp_path):
+    folder = tmp_path / "new"
+    first, second = RunFolder(str(folder)), RunFolder(str(folder))
+    first.begin(Options(), None, {}, 0)
+    first.metrics.add('{"step": 1}\n')
+    for attempt in (lambda: second.begin(Options(), None, {}, 0), lambda: RunFolder(str(folder))):
+        with pytest.raises(UserError, match="another run is writing"):
+            attempt()
     first.close()
-    second.close()
-    assert (tmp_path / "metrics.jsonl").read_text() == "kept\n"
+    assert ranks.metrics(folder) == [{"step": 1}]
 
 
 # Planning

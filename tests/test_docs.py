@@ -59,6 +59,6 @@ def test_imports_run_one_way(package):
         nodes = list(ast.walk(ast.parse(file.read_text())))
         froms = [node for node in nodes if isinstance(node, ast.ImportFrom) and node.module]
         inside = {node.module.split(".")[0] for node in froms if node.level == 2}
-        assert inside <= MAY_IMPORT[package] | {"config", "errors"}, file
+        assert inside <= MAY_IMPORT[package] | {"config", "disk", "errors"}, file
         if package == "planning":
             assert not re.search(r"^\s*(import|from) torch", file.read_text(), re.MULTILINE), file

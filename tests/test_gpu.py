@@ -148,7 +148,12 @@ def test_a_plan_that_runs_out_of_memory_in_its_trial_is_made_again(options, tmp_
         "partition": "4,1",
         "max_memory": f"{context + 600 * 2**20},{context + 2**30}",
     }
-    ranks = start(2, ["-m", "tests.hopeful_rank", *flags(given)], True, stdout=subprocess.PIPE)
+    ranks = start(
+        2,
+        ["-m", "tests.faults", "hopeful_planner", "train", *flags(given)],
+        True,
+        stdout=subprocess.PIPE,
+    )
     assert wait(ranks) == [0, 0]
     print(text := ranks[0].stdout.read().decode())
     assert "The trial ran out of memory on rank 0." in text

@@ -58,6 +58,19 @@ def parse(kind: type[Options], arguments: Sequence[str], command: str) -> dict[s
     return given
 
 
+def parse_for_rank(
+    kind: type[Options], arguments: Sequence[str], command: str, num_ranks: int
+) -> dict[str, Any]:
+    """The same, less `num_gpus`, which the launcher has acted on."""
+    given = parse(kind, arguments, f"stagetune {command}")
+    if given.pop("num_gpus", None) not in (None, num_ranks):
+        raise UserError(
+            f"num_gpus differs from the {num_ranks} ranks that were started. Give it to the "
+            f"launcher, as in: deepspeed --num_gpus 2 launch/{command}.py"
+        )
+    return given
+
+
 def default_of(option: Field[Any]) -> Any:
     return option.default if option.default_factory is MISSING else option.default_factory()
 

@@ -108,7 +108,7 @@ class Job:
         )
 
     def _facts(self) -> dict[str, Any]:
-        num_trainable = sum(self.adapters.weights_per_layer)
+        num_trainable = self.adapters.num_weights
         facts = {
             "model": self.source.name,
             "num_layers": self.shape.num_layers,

@@ -5,7 +5,7 @@ from rich.console import Console
 
 from ..errors import UserError
 from ..planning.planner import closest_fit
-from ..planning.profiles import Profile
+from ..planning.profiles import Link, Profile
 from ..reporting.plan import PlanReport
 from ..reporting.progress import working
 from ..runtime.measure import measure, survey
@@ -19,10 +19,12 @@ CAUTION = 0.92
 """After running out of memory, a card is planned for this share of the peak that was predicted."""
 
 
-def lay_out(job: Job, world: World, console: Console) -> tuple[PlanReport, ChunkedModule, Stage]:
+def lay_out(
+    job: Job, world: World, link: Link, console: Console
+) -> tuple[PlanReport, ChunkedModule, Stage]:
     """Each plan that runs out of memory leads to a leaner one, until one holds or none is left."""
     with working(console, "Timing a layer"):
-        profile = _profile(job, world)
+        profile = _profile(job, world, link)
     while True:
         with world.agreeing():  # rank 0 plans for all
             own = job.plan(profile) if world.rank == 0 else None
@@ -30,6 +32,7 @@ def lay_out(job: Job, world: World, console: Console) -> tuple[PlanReport, Chunk
         if not report.plan.fits:
             raise UserError(report.advice)
         report.show(console)
+        _check_download(job, report, world)
         with world.agreeing():
             loaded = _load(job, report, world, console)
         failed = world.gather(loaded is None)
@@ -47,9 +50,9 @@ def lay_out(job: Job, world: World, console: Console) -> tuple[PlanReport, Chunk
         )
 
 
-def _profile(job: Job, world: World) -> Profile:
+def _profile(job: Job, world: World, link: Link) -> Profile:
     """A job that cannot fit is not timed, and so is refused in seconds."""
-    profile = survey(world, job.shape).within(job.memory_limits, job.host_limit)
+    profile = survey(world, job.shape, link).within(job.memory_limits, job.host_limit)
     limit = job.memory_limits[world.rank]
     world.limit_memory(limit and limit - profile.cards[world.rank].context_bytes)
     with world.agreeing():
@@ -59,6 +62,22 @@ def _profile(job: Job, world: World) -> Profile:
     if job.saved_profile:
         return profile.with_timings(job.saved_profile)
     return measure(world, profile, job.loader(world.device, None), job.workload, job.options)
+
+
+def _check_download(job: Job, report: PlanReport, world: World) -> None:
+    """A machine needs room for the shards of its own ranks' layers."""
+    if job.options.random_weights or job.source.is_local:
+        return
+    plan, parts = report.plan, job.architecture.parts()
+    chunks = plan.schedule.chunks_of(world.rank // plan.num_replicas)
+    own = [parts[1 + index] for chunk in chunks for index in plan.layers(chunk)]
+    own += [parts[0]] * (0 in chunks) + [parts[-1]] * (len(plan.chunks) - 1 in chunks)
+    everyone = world.gather((world.machine, own))
+    with world.agreeing():
+        if world.rank == world.machine:
+            job.source.check_room(
+                [p for machine, each in everyone if machine == world.machine for p in each]
+            )
 
 
 def _load(

@@ -8,10 +8,12 @@ import socket
 import sys
 import traceback
 from collections.abc import Sequence
+from importlib import import_module
 from typing import NoReturn
 
-from ..config import LaunchOptions, Options, PlanOptions, PreviewOptions, cache_folder
+from ..config import LaunchOptions, PlanOptions, PreviewOptions, cache_folder
 from ..errors import UserError, first_line
+from ..runtime.sentinel import Sentinel
 from .arguments import parse
 
 USAGE = """usage: stagetune COMMAND [options]
@@ -19,9 +21,12 @@ USAGE = """usage: stagetune COMMAND [options]
   train    fine-tune a model over several GPUs; with no options, run the demo
   plan     show the layout, memory and speed for some cards, with no GPU
   preview  show which tokens of a data set are supervised, with no weights
+  doctor   check the links between the cards, and report cards, versions and disks
   clear    remove the cached timings and tokenised data
 
 stagetune COMMAND --help lists the options."""
+RANKED: dict[str, type[LaunchOptions]] = {"train": LaunchOptions, "doctor": LaunchOptions}
+"""The commands that run a rank on each card, and their options."""
 _OUT_OF_MEMORY = (
     "{}\nIf no other program has taken the memory, the plan was too hopeful: try --recompute full, "
     "--cuda_graphs none or a smaller --micro_batch_tokens."
@@ -34,10 +39,10 @@ def main() -> None:
     try:
         if command in ("-h", "--help"):
             print(USAGE)
-        elif command == "train" and "RANK" in os.environ:
-            train_rank(arguments)
-        elif command == "train":
-            _launch(arguments)
+        elif command in RANKED and "RANK" in os.environ:
+            run_rank(command, arguments)
+        elif command in RANKED:
+            _launch(command, arguments)
         elif command == "plan":
             options = PlanOptions(**parse(PlanOptions, arguments, "stagetune plan"))
             prepare_libraries()
@@ -63,40 +68,33 @@ def main() -> None:
         os._exit(141)
 
 
-def train_rank(*runs: Sequence[str]) -> NoReturn:
-    """One rank of `train`, under any launcher or none. It trains once for each command line."""
-    world, status = None, 0
+def run_rank(command: str, *runs: Sequence[str]) -> NoReturn:
+    """One rank of a command, under any launcher or none. It runs once for each command line."""
+    if {"-h", "--help"} & set(runs[0]):
+        if os.environ.get("RANK", "0") == "0":
+            parse(RANKED[command], ["--help"], f"launch/{command}.py")
+        sys.exit()
+    sentinel, world, status = Sentinel(), None, 0
     try:
-        if {"-h", "--help"} & set(runs[0]):
-            if os.environ.get("RANK", "0") == "0":
-                parse(Options, ["--help"], "launch/train.py")
-            sys.exit()
-        prepare_libraries()
-        from ..runtime.world import World
+        try:
+            prepare_libraries()
+            from ..runtime.world import World
 
-        world = World()
-        from . import train
-
-        for arguments in runs:
-            train.run(arguments, world)
-    except UserError as error:  # raised on every rank alike, once they have met
-        if world is None or world.rank == 0:
-            _report(error)
+            world = World(sentinel)
+            for arguments in runs:
+                import_module(f".{command}", __package__).run(arguments, world)
+        except UserError as error:  # raised on every rank alike, once they have met
+            if world is None or world.rank == 0:
+                _report(error)
+            status = error.exit_status
+        sys.stdout.flush()
         if world:
             world.barrier()  # the launcher stops all ranks when the first one exits
-        status = error.exit_status
-    except KeyboardInterrupt:
-        status = 130
-    except Exception as error:
-        status = 1
+    except BaseException as error:
         if type(error).__name__ == "OutOfMemoryError":  # torch may not have been imported yet
-            _report(_OUT_OF_MEMORY.format(first_line(error)))
-        else:
-            traceback.print_exc()
-    # Tearing down a process group can wait for ever on a rank that is gone.
-    sys.stdout.flush()
-    sys.stderr.flush()
-    os._exit(status)
+            sentinel.fail(_OUT_OF_MEMORY.format(first_line(error)))
+        sentinel.fail(traceback.format_exc())
+    os._exit(status)  # tearing down a process group can wait for ever on a rank that is gone
 
 
 def free_port() -> int:
@@ -104,9 +102,10 @@ def free_port() -> int:
         return int(probe.getsockname()[1])
 
 
-def _launch(arguments: Sequence[str]) -> None:
+def _launch(command: str, arguments: Sequence[str]) -> None:
     """Becomes DeepSpeed's launcher, on the first visible cards and a free port."""
-    wanted = LaunchOptions(**parse(LaunchOptions, arguments, "stagetune train")).num_gpus
+    kind = RANKED[command]
+    wanted = kind(**parse(kind, arguments, f"stagetune {command}")).num_gpus
     prepare_libraries()
     import torch
 
@@ -119,7 +118,7 @@ def _launch(arguments: Sequence[str]) -> None:
     port = free_port()
     world = base64.urlsafe_b64encode(json.dumps({"localhost": cards}).encode()).decode()
     launcher = ["-m", "deepspeed.launcher.launch", f"--world_info={world}", f"--master_port={port}"]
-    ranks = ["--log_level=error", "--no_local_rank", "--module", "engine", "train", *arguments]
+    ranks = ["--log_level=error", "--no_local_rank", "--module", "engine", command, *arguments]
     # `-m` would put the working directory first, where a user's engine.py would hide this package.
     os.environ |= {"PYTHONSAFEPATH": "1", "PYTHONPATH": os.pathsep.join(sys.path)}
     os.execv(sys.executable, [sys.executable, *launcher, *ranks])

@@ -11,7 +11,7 @@ from ..planning import catalogue
 from ..planning.profiles import Profile, read_profile
 from ..reporting import timeline
 from ..reporting.progress import open_console, working
-from ..storage.run_folder import write_report
+from ..storage.files import write_report
 from .job import Job, choose_dtype
 
 

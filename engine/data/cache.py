@@ -46,9 +46,9 @@ def _read_index(entry: Path) -> Index | None:
         suppress(OSError, ValueError, EOFError, BadZipFile),
         np.load(entry / "index.npz") as stored,
     ):
-        lengths, supervised, rows, num_cut, num_dropped = (stored[name] for name in Index._fields)
-        if (entry / "tokens").stat().st_size == 8 * lengths.sum():
-            return Index(lengths, supervised, rows, int(num_cut), int(num_dropped))
+        index = Index._make(v if v.ndim else v.item() for v in map(stored.get, Index._fields))
+        if (entry / "tokens").stat().st_size == 8 * index.lengths.sum():
+            return index
     return None
 
 

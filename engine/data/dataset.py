@@ -24,6 +24,8 @@ class Dataset:
     validation: Examples
     num_cut_rows: int
     num_dropped_rows: int
+    fingerprint: str
+    """Of the training rows' examples, before any are held out."""
 
 
 def prepare(
@@ -60,9 +62,8 @@ def prepare(
     if options.validation_file:
         validation, other = load("validation_file", StoredRows(options, "validation_file"))
         num_cut = index.num_cut_rows + other.num_cut_rows
-        return Dataset(
-            examples, validation, num_cut, index.num_dropped_rows + other.num_dropped_rows
-        )
+        num_dropped = index.num_dropped_rows + other.num_dropped_rows
+        return Dataset(examples, validation, num_cut, num_dropped, index.digest)
 
     num_rows = int(index.rows[-1]) + 1
     if (num_held := count_or_share(options.val_set_size, num_rows)) >= num_rows:

@@ -1,5 +1,6 @@
 """Rows become examples that fit `max_length`, end to end in a file that is mapped into memory."""
 
+import hashlib
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -31,6 +32,8 @@ class Index(NamedTuple):
     num_cut_rows: int
     num_dropped_rows: int
     """Rows with no supervised token within `max_length`."""
+    digest: str
+    """Of the examples themselves."""
 
 
 @dataclass(frozen=True)
@@ -75,6 +78,7 @@ def write_examples(
     """`advance` is told how many more rows are done."""
     lengths, supervised, owners = array("q"), array("q"), array("q")
     num_kept = num_cut = num_dropped = 0
+    digest = hashlib.sha256()
     for places, batch in _batches(rows, tokenizer, options):
         for place, tokens in zip(
             places, tokenise(batch, tokenizer, options.train_on_inputs), strict=True
@@ -86,6 +90,7 @@ def write_examples(
                 # Nothing predicts the first token.
                 if num_supervised := np.count_nonzero(piece[1:, 1] != IGNORED):
                     file.write(piece.data)
+                    digest.update(piece.data)
                     lengths.append(len(piece))
                     supervised.append(int(num_supervised))
                     owners.append(num_kept)
@@ -96,7 +101,9 @@ def write_examples(
                 num_cut += len(whole) > options.max_length and tokens.answer_ends is not None
         advance(len(batch))
     file.flush()
-    return Index(np.array(lengths), np.array(supervised), np.array(owners), num_cut, num_dropped)
+    digest.update(lengths)
+    arrays = np.array(lengths), np.array(supervised), np.array(owners)
+    return Index(*arrays, num_cut, num_dropped, digest.hexdigest())
 
 
 def _batches(

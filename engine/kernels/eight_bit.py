@@ -83,7 +83,7 @@ def plain_multiply(
     update: tuple[Tensor, Tensor] | None,
 ) -> Tensor:
     """The same rounding, emulated in float32."""
-    weight = stack.expand(parts, torch.float32)
+    weight = stack.expand(parts, torch.float32).float()
     mean = _mean(x, matmul, backward)
     rest = x if mean is None else x - mean
     rounded = _rounded(weight.T if backward else weight, scales, matmul)

@@ -2,8 +2,9 @@
 
 import json
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from peft import LoraConfig
@@ -15,7 +16,7 @@ from torch import Tensor, nn
 from ..config import Options
 from ..errors import UserError
 from .architecture import Architecture
-from .source import seeded
+from .source import Source, seeded
 
 CONFIG_FILE = "adapter_config.json"
 WEIGHTS_FILE = "adapter_model.safetensors"
@@ -75,6 +76,7 @@ class Adapters:
             for paths in map(architecture.linears, range(architecture.num_layers))
         ]
         self.weights_per_layer = [sum(target.num_weights for target in own) for own in by_layer]
+        self.num_weights = sum(self.weights_per_layer)
         self.ranks_per_layer = [sum(target.rank for target in own) for own in by_layer]
         if self.folder:
             self._check_tensors(self.folder / WEIGHTS_FILE)
@@ -85,6 +87,17 @@ class Adapters:
                     f"lora_target_modules: no decoder layer has a linear layer called {name!r}. "
                     f"Choose from {' '.join(names)}, or all-linear."
                 )
+
+    def settings(self) -> dict[str, Any]:
+        """What makes these the adapters that they are, under the options' names."""
+        found = {key: getattr(self.config, key) for key in _SUPPORTED}
+        names = {"r": "lora_r", "target_modules": "lora_target_modules"}
+        return {names.get(k, k): sorted(v) if isinstance(v, set) else v for k, v in found.items()}
+
+    def config_text(self, source: Source) -> str:
+        """adapter_config.json"""
+        config = replace(self.config, base_model_name_or_path=source.name, revision=source.revision)
+        return json.dumps(config.to_dict(), indent=2, sort_keys=True, default=sorted)
 
     def initial(self, path: str, matrix: str) -> Tensor:
         """A float32 starting matrix: the stored one, or one drawn as peft draws it."""

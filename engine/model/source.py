@@ -1,11 +1,12 @@
 """Where a model comes from: its files in a folder or on the Hub, and the tensors in them."""
 
+import hashlib
 import json
 import mmap
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 from pickle import UnpicklingError
@@ -13,14 +14,17 @@ from typing import Any
 
 import torch
 from huggingface_hub import hf_hub_download
+from huggingface_hub.constants import HF_HUB_CACHE
 from huggingface_hub.errors import EntryNotFoundError
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig
 
+from ..disk import check_room
 from ..errors import UserError, first_line
 
 NUM_READERS = 4
+SAMPLED_VALUES = 1024
 
 
 def seeded(name: str, seed: int, device: torch.device) -> torch.Generator:
@@ -80,10 +84,31 @@ class Source:
             if index := self.find(f"{filename}.index.json"):
                 with self._reading(index.name):
                     return dict(json.loads(index.read_bytes())["weight_map"])
+            self._check_room({filename})
             if self.find(filename):
                 with self._open(filename) as (names, _):
                     return dict.fromkeys(names, filename)
         raise UserError(f"model_name_or_path: {self._lacks('model.safetensors')}.")
+
+    def check_room(self, modules: Iterable[str]) -> None:
+        """For those files of these modules' tensors that are still to be downloaded."""
+        prefixes = tuple(f"{module}." for module in modules)
+        self._check_room({file for name, file in self.shards.items() if name.startswith(prefixes)})
+
+    def fingerprint(self) -> str:
+        """The commit; or a digest of the config and of each tensor's ends, however sharded."""
+        if not self.is_local:
+            return str(self.revision)
+        digests = {}
+        for filename in set(self.shards.values()):
+            with self._open(filename) as (names, get):
+                for name in names:
+                    values = get(name).reshape(-1)
+                    ends = torch.cat([values[:SAMPLED_VALUES], values[-SAMPLED_VALUES:]])
+                    digests[name] = zlib.crc32(ends.view(torch.uint8).numpy().data)
+        config = json.loads(Path(self.name, "config.json").read_bytes())
+        config.pop("transformers_version", None)
+        return hashlib.sha256(json.dumps([config, digests], sort_keys=True).encode()).hexdigest()
 
     def read_ahead(self, prefix: str) -> None:
         """Starts to bring a module's tensors off the disk, while the card quantizes others."""
@@ -103,6 +128,15 @@ class Source:
                 f"but its config.json implies {tuple(shape)}."
             )
         return tensor
+
+    def _check_room(self, filenames: set[str]) -> None:
+        needed = 0
+        for filename in () if self.is_local else filenames:
+            with suppress(Exception):  # fetching the file will say what is wrong
+                file = hf_hub_download(self.name, filename, revision=self.revision, dry_run=True)
+                needed += (file.file_size or 0) * file.will_download
+        cure = "Free some, or name another place with HF_HOME."
+        check_room(Path(HF_HUB_CACHE), needed, f"Downloading {self.name} needs", cure)
 
     def _mapped(self, name: str) -> Tensor:
         with self._open(self.shards[name]) as (_, get):

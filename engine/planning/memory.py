@@ -119,6 +119,10 @@ class Footprint:
             fetched += 2 * rows * self.model.hidden * self.model.value_bytes
         return max(working + transfers, loading) + fetched + LIBRARY_BYTES
 
+    def reserve(self, chunks: Sequence[Chunk], tensors: int) -> int:
+        """What the allocator holds beyond them. A small tensor may split the logits' old block."""
+        return int(max(ALLOCATOR_SHARE * tensors, 1.1 * self.head_workspace * chunks[-1].has_head))
+
     def _tables(self, count: int) -> int:
         return (min(count, 1) if self.model.tied else count) * self.model.table_bytes
 

@@ -19,7 +19,7 @@ from .workload import Workload
 
 MOST_ROW_TOKENS = 16384
 """Longer rows gain nothing, and take memory."""
-SCREENING_PASSES = 60_000
+SCREENING_PASSES = 50_000
 """The passes to simulate over all candidate layouts, which bounds the time on large problems."""
 NUM_FINALISTS = 3
 OFFLOAD_PRICE = 0.25

@@ -2,11 +2,11 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from typing import NamedTuple
 
 from ..config import HEAD_CHUNK_TOKENS
-from .memory import ALLOCATOR_SHARE, Chunk, Footprint
+from .memory import Chunk, Footprint
 from .offload import Allowance, Level, Offload, Saving, savings
 from .packing import pack, padded
 from .profiles import Card, Profile, Timings
@@ -53,24 +53,27 @@ class Rows:
         self.most_full = (sum(workload.heaviest) + self.most * profile.row_multiple) / self.largest
         """How many rows of the largest size a step's tokens would fill."""
         self._model = workload.model
-        self._seconds: dict[Timings, tuple[list[Seconds], Seconds]] = {}
+        self._seconds: dict[tuple[Timings, bool], tuple[list[Seconds], Seconds]] = {}
 
-    def seconds(self, t: Timings) -> tuple[list[Seconds], Seconds]:
+    def seconds(self, t: Timings, alone: bool) -> tuple[list[Seconds], Seconds]:
         """For each row, and for all together."""
-        if t not in self._seconds:
+        if (t, alone) not in self._seconds:
             curves = (t.forward, t.backward, t.recomputed_backward)
             layer = list(zip(curves, (0, 0, 0) if self.graphs else t.launch, strict=True))
-            each = [
-                Seconds._make(
-                    [max(t.at(curve, tokens), launch) for curve, launch in layer]
-                    + [t.at(t.embedding, tokens)]
-                    + [t.at(curve, supervised) for curve in (t.head_forward, t.head_backward)]
-                    + [size / t.host_bytes_per_second for size in self._copies(tokens, supervised)]
-                )
-                for tokens, supervised in zip(self.tokens, self.supervised, strict=True)
-            ]
-            self._seconds[t] = each, Seconds(*map(sum, zip(*each, strict=True)))
-        return self._seconds[t]
+
+            @cache
+            def of_row(tokens: int, supervised: int) -> Seconds:
+                passes = [max(t.at(curve, tokens), launch) for curve, launch in layer]
+                passes += [t.at(t.embedding, tokens)]
+                passes += [t.at(curve, supervised) for curve in (t.head_forward, t.head_backward)]
+                copies = [
+                    size / t.host_bytes_per_second for size in self._copies(tokens, supervised)
+                ]
+                return Seconds(*(each * t.alone**alone for each in passes), *copies)
+
+            each = list(map(of_row, self.tokens, self.supervised))
+            self._seconds[t, alone] = each, Seconds(*map(sum, zip(*each, strict=True)))
+        return self._seconds[t, alone]
 
     def _copies(self, tokens: int, supervised: int) -> tuple[int, int, int]:
         """Bytes. An offloaded head comes over twice for each chunk of tokens."""
@@ -212,8 +215,9 @@ class Problem:
 
     @cached_property
     def _seconds(self) -> list[tuple[list[Seconds], Seconds]]:
+        alone = self.schedule.name == "naive" and self.rows.num_replicas == 1
         return [
-            max((self.rows.seconds(card.timings) for card in cards), key=lambda s: s[1].backward)
+            max((self.rows.seconds(c.timings, alone) for c in cards), key=lambda s: s[1].backward)
             for cards in self.cards
         ]
 
@@ -257,7 +261,7 @@ class Problem:
             working = footprint.working(chunks, moments, self.rows.most_full)
         weights = footprint.weights(chunks)
         tensors = weights + footprint.beside_weights(chunks, working, self.num_stages > 1)
-        peak = int(tensors * (1 + ALLOCATOR_SHARE)) + card.context_bytes
+        peak = tensors + footprint.reserve(chunks, tensors) + card.context_bytes
         host = footprint.on_host(chunks, moments) if any(any(c.offload) for c in chunks) else 0
         return Load(chunks, seconds, weights, tensors, peak, max(0, peak - card.memory_bytes), host)
 

@@ -10,6 +10,7 @@ from ..errors import UserError
 from .workload import ModelShape
 
 FORMAT_VERSION = 2
+_SINGLE = ("update", "host_bytes_per_second", "alone")
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,8 @@ class Timings:
     """The least that a layer's three passes take without CUDA graphs: the host's time for them."""
     host_bytes_per_second: float = 12e9
     """Between pinned host memory and the card."""
+    alone: float = 1.0
+    """What the curves come to while no other rank works. CPU ranks share caches and memory."""
 
     def at(self, curve: tuple[float, ...], tokens: int) -> float:
         """A curve's value: level before its first point, and proportional past its last."""
@@ -44,12 +47,10 @@ class Timings:
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Timings":
-        single: Any = {
-            k: float(v) for k, v in stored.items() if k in ("update", "host_bytes_per_second")
-        }
+        single: Any = {k: float(v) for k, v in stored.items() if k in _SINGLE}
         curves: Any = {k: tuple(map(float, v)) for k, v in stored.items() if k not in single}
-        if not single.get("host_bytes_per_second", 1) > 0:
-            raise ValueError("host_bytes_per_second must be positive")
+        if not all(single[name] > 0 for name in single.keys() - {"update"}):
+            raise ValueError("rates and shares must be positive")
         tokens = tuple(map(int, curves.pop("tokens")))
         if not tokens or tokens[0] < 1 or list(tokens) != sorted(set(tokens)):
             raise ValueError("tokens must be positive and rising")

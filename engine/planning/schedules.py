@@ -48,6 +48,18 @@ class Instruction(NamedTuple):
     work: Pass
     peer: int
 
+    def describe(self, stage: int) -> str:
+        """In words, as that stage's instruction."""
+        micro_batch, chunk, backward = self.work
+        work = f"micro-batch {micro_batch} {'backward' if backward else 'forward'} in chunk {chunk}"
+        if self.action is Action.COMPUTE:
+            return f"computing {work}"
+        if self.action is Action.SEND:
+            return f"sending stage {self.peer} the input of {work}"
+        return f"waiting for the input of {work}" + f" from stage {self.peer}" * (
+            self.peer != stage
+        )
+
 
 Program = tuple[tuple[Instruction, ...], ...]
 """Each stage's instructions for one step."""

@@ -25,16 +25,17 @@ def simulate(
     sent: dict[Pass, float] = {}
     expected: dict[Pass, tuple[Instruction, float]] = {}
     link_free: dict[tuple[int, int], float] = {}
-    spans = []
+    spans: list[Span] = []
+    send, receive_action, new = Action.SEND, Action.RECEIVE, tuple.__new__  # this loop is hot
     while cursors != [len(instructions) for instructions in program]:
         before = cursors.copy()
         for stage, instructions in enumerate(program):
             clock, cursor = clocks[stage], cursors[stage]
             while cursor < len(instructions):
                 instruction = action, work, _ = instructions[cursor]
-                if action is Action.SEND:
+                if action is send:
                     sent[work] = clock
-                elif action is Action.RECEIVE:
+                elif action is receive_action:
                     expected[work] = instruction, clock
                 else:
                     if work in expected:
@@ -44,10 +45,10 @@ def simulate(
                         link = receive.peer, stage
                         start = max(sent[work], posted, link_free.get(link, 0.0))
                         arrival = link_free[link] = start + transfer_seconds(work)
-                        spans.append(Span(stage, receive, start, arrival))
+                        spans.append(new(Span, (stage, receive, start, arrival)))
                         clock = max(clock, arrival)
                     start, clock = clock, clock + compute_seconds(work)
-                    spans.append(Span(stage, instruction, start, clock))
+                    spans.append(new(Span, (stage, instruction, start, clock)))
                 cursor += 1
             clocks[stage], cursors[stage] = clock, cursor
         assert cursors != before, "the program deadlocks"

@@ -3,7 +3,7 @@
 import statistics
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from functools import partial
 from typing import Self
@@ -28,6 +28,16 @@ def open_console(quiet: bool = False) -> Console:
     return Console(quiet=quiet, markup=False, emoji=False, highlight=False, soft_wrap=True)
 
 
+def notifier(console: Console) -> Callable[[str], None]:
+    """Prints from any thread, and never fails: what is reported matters more than the report."""
+
+    def say(text: str) -> None:
+        with suppress(OSError, SystemExit):  # rich exits on a broken pipe
+            console.print(text)
+
+    return say
+
+
 class _Count(ProgressColumn):
     def render(self, task: Task) -> Text:
         return Text(f"{task.completed:,.0f}" if task.completed else "")
@@ -50,6 +60,7 @@ class StepProgress:
     def __init__(self, console: Console, num_steps: int) -> None:
         self._console, self._num_steps = console, num_steps
         self._recent: deque[StepRecord] = deque(maxlen=20)
+        self._count = 0
         self._is_live = console.is_terminal and not console.quiet
         columns = (MofNCompleteColumn(), BarColumn(bar_width=14), TextColumn("{task.description}"))
         self._bar = Progress(*columns, console=console, disable=not self._is_live)
@@ -64,7 +75,8 @@ class StepProgress:
             self._bar.stop()
 
     def advance(self, record: StepRecord, logged: bool) -> None:
-        if record.step == 2:
+        self._count += 1
+        if self._count == 2:
             self._recent.clear()  # the first step's time is mostly warm-up
         self._recent.append(record)
         seconds = statistics.fmean(each.step_seconds for each in self._recent)

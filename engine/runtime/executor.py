@@ -1,5 +1,6 @@
 """Runs a stage's instructions, whichever schedule wrote them."""
 
+from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -46,6 +47,7 @@ class Executor:
         self._meter = Meter(self.device)
         self._marks: list[tuple[Instruction, Any, Any]] = []
         self._origin: Any = None
+        self._current: Instruction | None = None
 
     def run(
         self,
@@ -84,7 +86,7 @@ class Executor:
             return torch.full_like(output, loss_scale or 0)
 
         for instruction in program(schedule, len(batches), num_frozen)[self.stage]:
-            action, work, peer = instruction
+            action, work, peer = self._current = instruction
             if action is Action.SEND:
                 transfers.send(inputs.pop(work), peer)
             elif action is Action.RECEIVE:
@@ -98,7 +100,15 @@ class Executor:
                     inputs[taker] = result
                 del value, result
         transfers.finish()
+        self._current = None
         return total
+
+    def doing(self) -> str | None:
+        """The instruction that the device is at, which on a GPU is behind the host's."""
+        marks = list(self._marks)
+        index = bisect_left(marks, True, key=lambda mark: not self._meter.has_passed(mark[2]))
+        instruction = marks[index][0] if index < len(marks) else self._current
+        return instruction and instruction.describe(self.stage)
 
     def spans(self) -> list[Span]:
         """The last run's passes, and its waits for their inputs."""
@@ -110,8 +120,8 @@ class Executor:
 
     def _await(self, transfers: Transfers | NoNeighbours, work: Pass) -> Tensor:
         start = self._meter.mark()
+        computing, self._current = self._current, Instruction(Action.RECEIVE, work, self.stage)
         value = transfers.take(work)
-        self._marks.append(
-            (Instruction(Action.RECEIVE, work, self.stage), start, self._meter.mark())
-        )
+        self._marks.append((self._current, start, self._meter.mark()))
+        self._current = computing
         return value

@@ -1,14 +1,12 @@
-"""Profiles the real cards and links, and remembers the result."""
+"""Profiles the real cards, and remembers the result."""
 
 import hashlib
-import statistics
 from contextlib import suppress
 from dataclasses import asdict, astuple, replace
 
 import numpy as np
 import psutil
 import torch
-import torch.distributed as dist
 
 from ..config import Options, cache_folder
 from ..errors import UserError
@@ -17,7 +15,6 @@ from ..model.loading import Loader
 from ..planning import catalogue
 from ..planning.profiles import Card, Link, Profile, Timings, read_profile
 from ..planning.workload import ModelShape, Workload
-from .meter import Meter
 from .timing import time_model
 from .world import World
 
@@ -28,7 +25,7 @@ OPEN_CONTEXT_BYTES = 2**28
 """The least that the CUDA context has already taken out of a card's free memory."""
 
 
-def survey(world: World, model: ModelShape) -> Profile:
+def survey(world: World, model: ModelShape, link: Link) -> Profile:
     """The ranks' cards and free memory, with no real timings: enough to tell what fits."""
     fast = has_fast_path(world.device, getattr(torch, model.dtype))
     context = psutil.Process().memory_info().rss
@@ -40,9 +37,8 @@ def survey(world: World, model: ModelShape) -> Profile:
     even = Timings((1,), *[(1.0,)] * 6, update=0, launch=(0, 0, 0))  # type: ignore[arg-type, misc]
     # Pinned memory cannot be swapped out, so the system and the ranks themselves keep a margin.
     host = psutil.virtual_memory().available - world.local_size * HOST_MARGIN_BYTES
-    machine = world.rank - world.local_rank if world.local_size < world.size else 0
-    cards = world.gather(Card(name, memory, context, fast, even, machine, max(1, host)))
-    return Profile(model, tuple(cards), Link(1e9, 0), measured=False)
+    cards = world.gather(Card(name, memory, context, fast, even, world.machine, max(1, host)))
+    return Profile(model, tuple(cards), link, measured=False)
 
 
 def measure(
@@ -69,7 +65,7 @@ def measure(
         # Like cards get like timings, so that noise does not skew the partition.
         mean = {n: _mean([t for t, m in zip(timings, names, strict=True) if m == n]) for n in names}
         cards = tuple(replace(card, timings=mean[card.name]) for card in surveyed.cards)
-        profile = Profile(workload.model, cards, _time_links(world), measured=True)
+        profile = Profile(workload.model, cards, surveyed.link, measured=True)
         if world.rank == 0:
             with suppress(OSError):  # the next run measures again
                 file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -81,22 +77,3 @@ def _mean(timings: list[Timings]) -> Timings:
     stored = list(map(asdict, timings))
     means = {key: np.mean([each[key] for each in stored], axis=0) for key in stored[0]}
     return Timings.from_json(means)
-
-
-def _time_links(world: World) -> Link:
-    """Round trips of a small and a large message between each rank and the next."""
-    meter, small, large = Meter(world.device), 2**10, 2**23
-    seconds = dict.fromkeys((small, large), 0.0)
-    for parity in (0, 1):
-        leads = world.rank % 2 == parity
-        peer = world.rank + (1 if leads else -1)
-        for size in seconds if 0 <= peer < world.size else ():
-            message, trips = torch.zeros(size, dtype=torch.uint8, device=world.device), []
-            for _ in range(5):
-                start = meter.mark()
-                for transfer in (dist.send, dist.recv)[:: 1 if leads else -1]:
-                    transfer(message, peer)
-                trips.append(meter.seconds(start, meter.mark()) / 2)
-            seconds[size] = max(seconds[size], statistics.median(trips))
-    latency, bulk = np.max(world.gather(list(seconds.values())), axis=0).tolist()
-    return Link(large / max(bulk - latency, 1e-5), latency)

@@ -27,6 +27,12 @@ class Meter:
         end.synchronize()
         return float(start.elapsed_time(end) / 1000)
 
+    def has_passed(self, mark: Any) -> bool:
+        try:
+            return not self.on_gpu or bool(mark.query())
+        except RuntimeError:  # the card has failed, which whoever uses it next will hear
+            return False
+
     def wait(self) -> None:
         if self.on_gpu:
             torch.cuda.current_stream().synchronize()

@@ -22,6 +22,8 @@ class Update(NamedTuple):
     loss: float
     grad_norm: float
     learning_rate: float
+    factor: float
+    """From the summed gradients to the mean, unscaled and clipped."""
 
     @property
     def skipped(self) -> bool:
@@ -75,15 +77,15 @@ class Updater:
     def __init__(self, engine: Engine, options: Options, num_steps: int, dtype: str) -> None:
         self._engine, self._options, self._num_steps = engine, options, num_steps
         self._parameters = [p for p in engine.module.parameters() if p.requires_grad]
-        self._scales_loss, self._good_steps = dtype == "float16", 0
+        self._scales_loss, self.num_good_steps = dtype == "float16", 0
         self.loss_scale = 1.0
         """Multiplies the summed loss, whose gradients are already far larger than a mean's."""
 
-    def update(self, step: int, loss_sum: Tensor, num_supervised: int) -> Update:
-        """`num_supervised` counts the tokens of the whole step, over all replicas."""
+    def reduce(self, step: int, loss_sum: Tensor, num_supervised: int) -> Update:
+        """Changes no weight. `num_supervised` counts the whole step's tokens, over all replicas."""
         engine, options = self._engine, self._options
         engine.average_gradients()
-        gradients = [p.grad for p in self._parameters if p.grad is not None]
+        gradients = self._gradients()
         squares = nn.utils.get_total_norm(gradients).to(loss_sum.device).square()
         engine.sum_over_replicas(loss_sum)
         totals = torch.stack([loss_sum, squares])
@@ -91,24 +93,26 @@ class Updater:
         loss, squared_norm = totals.tolist()
 
         factor = engine.dp_world_size / (num_supervised * self.loss_scale)
-        update = Update(
-            loss / num_supervised,
-            math.sqrt(squared_norm) * factor,
-            learning_rate(options, step, self._num_steps),
-        )
-        if gradients and not update.skipped:
-            if options.max_grad_norm:
-                factor *= min(1, options.max_grad_norm / (update.grad_norm + 1e-6))
-            torch._foreach_mul_(gradients, factor)
+        norm, rate = math.sqrt(squared_norm) * factor, learning_rate(options, step, self._num_steps)
+        if options.max_grad_norm:
+            factor *= min(1, options.max_grad_norm / (norm + 1e-6))
+        return Update(loss / num_supervised, norm, rate, factor)
+
+    def apply(self, update: Update) -> None:
+        engine = self._engine
+        if (gradients := self._gradients()) and not update.skipped:
+            torch._foreach_mul_(gradients, update.factor)
             engine.optimizer.param_groups[0]["lr"] = update.learning_rate
             engine.apply_gradients()
         for parameter in self._parameters:
             parameter.grad = None
 
         if self._scales_loss:
-            self._good_steps = 0 if update.skipped else self._good_steps + 1
+            self.num_good_steps = 0 if update.skipped else self.num_good_steps + 1
             if update.skipped:
                 self.loss_scale /= 2
-            elif self._good_steps % GROWTH_STEPS == 0:
+            elif self.num_good_steps % GROWTH_STEPS == 0:
                 self.loss_scale *= 2
-        return update
+
+    def _gradients(self) -> list[Tensor]:
+        return [p.grad for p in self._parameters if p.grad is not None]

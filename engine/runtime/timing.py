@@ -61,6 +61,13 @@ def time_model(
 
     forward, head_forward, head_backward, backward = _curves(world, sizes, time_row)
 
+    alone = 1.0
+    if not meter.on_gpu and world.local_size > 1:
+        world.barrier()
+        together = sum(time_row(size := sizes[min(2, len(sizes) - 1)]))
+        world.barrier()
+        alone = world.share(min(1.0, sum(time_row(size)) / together) if world.rank == 0 else None)
+
     def of_one_layer(forward: Any, backward: Any) -> tuple[Any, ...]:
         """Its three passes. Compiling both backward ones to time them would double the wait."""
         forward, backward = np.array([forward, backward]) / LAYERS_IN_A_ROW
@@ -84,7 +91,7 @@ def time_model(
     forward, kept, recomputed = map(tuple, of_one_layer(forward, backward))
     return Timings(
         tuple(sizes), forward, kept, recomputed, embedding, head_forward, head_backward,
-        update, of_one_layer(launch[0], launch[3]), PROBE_BYTES / copy,
+        update, of_one_layer(launch[0], launch[3]), PROBE_BYTES / copy, alone,
     )  # fmt: skip
 
 

@@ -2,6 +2,7 @@
 
 import time
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,8 +15,9 @@ from ..data.steps import Steps
 from ..planning.profiles import Profile
 from ..planning.simulator import Span, busy_seconds
 from ..reporting.metrics import RankRecord, StepRecord
+from ..storage.checkpoints import STATE_MARK, Checkpoint, RunState
 from .meter import Meter
-from .optimizer import Updater
+from .optimizer import Update, Updater
 from .pipeline import ChunkedModule, Engine
 from .stage import Stage
 from .transfers import Transfers
@@ -53,12 +55,20 @@ class Trainer:
         self.spans: list[Span] = []
         """This rank's timeline in the last training step."""
 
-    def train(self, step: int) -> StepRecord:
-        start = time.perf_counter()
+    def doing(self) -> str:
+        """For the sentinel, from another thread."""
+        return self._executor.doing() or "the sums and the update that end a step"
+
+    def compute(self, step: int) -> Update:
+        """The step's gradients. Nothing that a checkpoint holds changes until `apply`."""
+        self._began = time.perf_counter()
         examples, indices = self._steps.examples, self._steps.indices(step)
         batches = self._batcher.rows(examples, indices, step)
         loss_sum = self._executor.run(batches, self._transfers, self._updater.loss_scale)
-        update = self._updater.update(step, loss_sum, int(examples.supervised[indices].sum()))
+        return self._updater.reduce(step, loss_sum, int(examples.supervised[indices].sum()))
+
+    def apply(self, step: int, update: Update) -> StepRecord:
+        self._updater.apply(update)
         self.spans = self._executor.spans()
         self._meter.wait()
         own = RankRecord(busy_seconds(self.spans, self._engine.stage_id), *self._meter.peak_bytes())
@@ -70,8 +80,8 @@ class Trainer:
             grad_norm=update.grad_norm,
             learning_rate=update.learning_rate,
             skipped=update.skipped,
-            num_tokens=int(examples.lengths[indices].sum()),
-            step_seconds=time.perf_counter() - start,
+            num_tokens=int(self._steps.examples.lengths[self._steps.indices(step)].sum()),
+            step_seconds=time.perf_counter() - self._began,
             ranks=ranks,
         )
 
@@ -89,11 +99,35 @@ class Trainer:
         self._engine.sum_over_pipeline(total)
         return total.item() / int(examples.supervised.sum())
 
-    def collect_adapter(self) -> dict[str, Tensor]:
-        """The whole adapter on rank 0, and nothing on the others."""
-        own = self._adapter if self._replica == 0 else {}
-        parts = self._world.collect({name: p.detach().cpu().numpy() for name, p in own.items()})
-        return {name: torch.from_numpy(array) for part in parts for name, array in part.items()}
+    def scaling(self) -> dict[str, Any]:
+        return {
+            "loss_scale": self._updater.loss_scale,
+            "num_good_steps": self._updater.num_good_steps,
+        }
+
+    def tensors(self) -> dict[str, Tensor]:
+        """This rank's share of a checkpoint. Replicas are alike, so the first speaks for all."""
+        found: dict[str, Tensor] = {}
+        for name, parameter in self._adapter.items() if self._replica == 0 else ():
+            state = self._engine.optimizer.state[parameter].items()
+            found[name] = parameter
+            found |= {f"{name}{STATE_MARK}{key}": torch.as_tensor(value) for key, value in state}
+        return found
+
+    def restore(self, state: RunState, checkpoint: Checkpoint | None) -> None:
+        """Only rank 0 has the checkpoint's files, and hands each rank its own tensors."""
+        self._updater.loss_scale, self._updater.num_good_steps = (
+            state.loss_scale,
+            state.num_good_steps,
+        )
+        wanted = self._world.collect(set(self._adapter))
+        arrays = self._world.scatter([checkpoint.arrays(each) for each in wanted if checkpoint])
+        for name, parameter in self._adapter.items():
+            parameter.data.copy_(torch.from_numpy(arrays[name]))
+            own = self._engine.optimizer.state[parameter]
+            for key, value in own.items():
+                stored = torch.from_numpy(arrays[f"{name}{STATE_MARK}{key}"])
+                own[key] = value.copy_(stored) if isinstance(value, Tensor) else stored.item()
 
     def collect_timeline(self) -> list[Span]:
         """The first replica's last training step, on rank 0."""

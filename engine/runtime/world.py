@@ -14,13 +14,16 @@ import torch
 import torch.distributed as dist
 
 from ..errors import UserError
+from .sentinel import Sentinel
 
 T = TypeVar("T")
 
 PATIENCE = timedelta(hours=24)
 """How long a rank waits for one that downloads, tokenises or loads. A dead one is seen at once."""
 STEP_PATIENCE = timedelta(minutes=30)
-"""How long it waits for a transfer."""
+"""How long a transfer may take, should the sentinel be unable to run."""
+ATTEMPT = "STAGETUNE_LINK_FAULT"
+"""Set, to the reason, in a rank that has started itself again."""
 
 
 def check_build(capability: tuple[int, int], architectures: list[str]) -> None:
@@ -57,7 +60,8 @@ def _interface_towards(host: str) -> str | None:
 class World:
     """Joins the ranks that a launcher started, or stands alone if there was none."""
 
-    def __init__(self) -> None:
+    def __init__(self, sentinel: Sentinel) -> None:
+        self.sentinel = sentinel
         self.rank = int(os.environ.setdefault("RANK", "0"))
         self.size = int(os.environ.setdefault("WORLD_SIZE", "1"))
         self.local_rank = int(os.environ.setdefault("LOCAL_RANK", "0"))
@@ -71,6 +75,8 @@ class World:
             _keep_freed_memory()
 
         one_machine = self.local_size == self.size
+        self.machine = 0 if one_machine else self.rank - self.local_rank
+        """The first rank on this machine."""
         if one_machine:
             os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
             os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
@@ -81,14 +87,16 @@ class World:
         # pair of ranks when they first use it. Groups that nothing uses take no GPU memory.
         dist.init_process_group(
             "nccl" if has_gpu else "gloo",
-            store=self._private_store() if one_machine else None,
+            store=self._store(one_machine),
             rank=self.rank,
             world_size=self.size,
             timeout=STEP_PATIENCE,
         )
         self._control = dist.new_group(backend="gloo", timeout=PATIENCE)
 
-    def claim_device(self) -> None:
+    def start(self, stall_seconds: float) -> None:
+        """Takes the device."""
+        self.sentinel.patience = stall_seconds
         with self.agreeing():
             if self.device.type == "cuda":
                 if self.local_rank >= (count := torch.cuda.device_count()):
@@ -112,6 +120,12 @@ class World:
         """Rank 0's value."""
         box: list[Any] = [value]
         dist.broadcast_object_list(box, 0, self._control)
+        return box[0]
+
+    def scatter(self, values: list[T]) -> T:
+        """This rank's one of rank 0's values."""
+        box: list[Any] = [None]
+        dist.scatter_object_list(box, values if self.rank == 0 else None, 0, self._control)
         return box[0]
 
     def barrier(self) -> None:
@@ -149,21 +163,29 @@ class World:
             total = torch.cuda.mem_get_info()[1]
             torch.cuda.set_per_process_memory_fraction(min(1.0, max(0, num_bytes or total) / total))
 
-    def _private_store(self) -> dist.Store | None:
-        """A store that listens on loopback alone; torch's own listens on every interface."""
+    def _store(self, one_machine: bool) -> dist.Store:
+        """Where the ranks meet. The sentinel gets a connection of its own."""
         if self.size == 1:
-            return dist.HashStore()
-        if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
-            return None  # torchrun already serves one
+            store: dist.Store = dist.HashStore()
+            self.sentinel.connect(store, 1, range(1))
+            return store
+        host = "127.0.0.1" if one_machine else os.environ["MASTER_ADDR"]
         port, listener = int(os.environ["MASTER_PORT"]), None
-        if self.rank == 0:
-            try:
-                listener = socket.create_server(("127.0.0.1", port)).detach()
+        serves = self.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+        if serves:
+            try:  # torch's own socket would listen on every interface, even for one machine
+                listener = socket.create_server((host * one_machine, port)).detach()
             except OSError as error:
                 raise UserError(
                     f"Cannot listen on port {port}: {os.strerror(error.errno or 0)}. If another "
                     "run has it, give the launcher a different --master_port."
                 ) from None
-        return dist.TCPStore(
-            "127.0.0.1", port, self.size, self.rank == 0, STEP_PATIENCE, master_listen_fd=listener
+        # torchrun's store outlives ranks that start again.
+        prefix = f"{os.environ.get('TORCHELASTIC_RESTART_COUNT')}/{ATTEMPT in os.environ}"
+        first = dist.TCPStore(
+            host, port, self.size, serves, STEP_PATIENCE, master_listen_fd=listener
         )
+        second = dist.TCPStore(host, port, timeout=STEP_PATIENCE)
+        local = range(self.machine, self.machine + self.local_size)
+        self.sentinel.connect(dist.PrefixStore(prefix, second), self.size, local)
+        return dist.PrefixStore(prefix, first)
