@@ -50,7 +50,7 @@ def main() -> None:
         if num_cards == args.ranks:
             write_checkpoint(model, args.shape, "cpu")
             stock = peer.command("device_map", model, rows, args.micro_batches, ["none:1"], {})
-            found += json.loads((next(in_turn([Command(*stock)])) or "[]").splitlines()[-1])
+            found += json.loads((dict(in_turn([Command(*stock)]))[0] or "[]").splitlines()[-1])
     for result in found:
         result["note"] = f"{result['tokens_per_second'] / found[0]['tokens_per_second']:.2f}x"
     title = f"{args.shape} shape on {args.ranks} {where}, {args.micro_batches} micro-batches"

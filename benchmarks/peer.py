@@ -10,18 +10,28 @@ import statistics
 import sys
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 PROJECTIONS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 ADAPTER: dict[str, Any] = {"lora_alpha": 32, "target_modules": PROJECTIONS}
+READY = "ready to be timed"
+
+
+def wait_for_turn() -> None:
+    import torch
+
+    torch.cuda.empty_cache()
+    print(READY, flush=True)
+    input()
 
 
 def load_unsloth(folder: str, adapter: dict[str, Any], length: int) -> tuple[Any, Any]:
     os.environ["UNSLOTH_DISABLE_STATISTICS"] = "1"
     from unsloth import FastLanguageModel
 
-    sys.stdin.read()  # waits for its turn
+    input()  # until the card has room
     model, _ = FastLanguageModel.from_pretrained(folder, max_seq_length=length, load_in_4bit=True)
     model = FastLanguageModel.get_peft_model(model, use_gradient_checkpointing="unsloth", **adapter)
     return model, lambda on: FastLanguageModel.for_training(model, use_gradient_checkpointing=on)
@@ -51,7 +61,7 @@ def load_stock(
         from liger_kernel.transformers import apply_liger_kernel_to_llama
 
         apply_liger_kernel_to_llama()
-    sys.stdin.read()  # waits for its turn
+    input()  # until the card has room
     base = load_base(folder, device_map)
     # 16-bit adapters spare peft a float32 copy of every input: its fastest setting.
     model = get_peft_model(
@@ -153,6 +163,12 @@ def main() -> None:
         device_map = "balanced" if args.trainer == "device_map" else {"": 0}
         model, set_recompute = load_stock(args.model, adapter, args.trainer == "liger", device_map)
     import torch  # only now: Unsloth must be imported first
+
+    recompute, size = args.setting[0].split(":")
+    set_recompute(recompute == "full")
+    with suppress(torch.OutOfMemoryError):  # compiles
+        time_steps(model, rows[: int(size)] * 2, int(size), int(size))
+    wait_for_turn()
 
     results = []
     for setting in args.setting:

@@ -18,7 +18,7 @@ from engine.planning import catalogue
 from engine.planning.memory import ALLOCATOR_SHARE
 
 from . import peer, ranks, results
-from .turns import Command, in_turn, training
+from .turns import Command, add_sharing_option, in_turn, training
 from .workloads import checkpoint_in, tokenise, write_rows
 
 PEERS = {"unsloth": "unsloth", "liger": "liger_kernel", "transformers": "peft"}
@@ -33,13 +33,15 @@ class Workload:
     peer_settings: tuple[str, ...] = ("none:4", "none:8")
     adapter: dict[str, Any] = field(default_factory=dict)
     layout: dict[str, Any] = field(default_factory=dict)
-    tensor_gib: tuple[int | None, ...] = (None,)
+    tensor_gib: tuple[int, ...] = (20,)
     """The limits on allocated memory under which we run."""
     data: Path | None = None
+    gib: float = 14
+    """About what a trainer takes of the card to get ready."""
 
 
 WORKLOADS = {
-    "reference": Workload("8b", peer_settings=("full:4", "none:4"), tensor_gib=(36, 9)),
+    "reference": Workload("8b", peer_settings=("full:4", "none:4"), tensor_gib=(36, 9), gib=64),
     "512-token-rows": Workload(
         length=512, peer_settings=("none:1",), layout={"micro_batch_tokens": 512}
     ),
@@ -47,7 +49,7 @@ WORKLOADS = {
     "1b": Workload("1b"),
     "rank-128": Workload(adapter={"lora_r": 128}),
     "dropout": Workload(adapter={"lora_dropout": 0.05}),
-    "16384-token-examples": Workload(length=16384, batch_size=2, peer_settings=("none:1",)),
+    "16384-token-examples": Workload(length=16384, batch_size=2, peer_settings=("none:1",), gib=20),
 }  # fmt: skip
 
 
@@ -77,20 +79,25 @@ def runs_of(name: str, workload: Workload, args: Any, scratch: Path) -> Iterator
     for trainer in args.trainers:
         if trainer in PEERS and find_spec(PEERS[trainer]):
             settings = workload.batch_size, workload.peer_settings, workload.adapter
-            yield Run(name, trainer, Command(*peer.command(trainer, model, rows, *settings)), None)
+            yield Run(
+                name,
+                trainer,
+                Command(*peer.command(trainer, model, rows, *settings), workload.gib),
+                None,
+            )
         elif trainer in PEERS:
             print(f"{trainer} is not installed, and is left out.")
         for gib in () if trainer in PEERS else workload.tensor_gib:
             folder = scratch / f"{name}-{trainer}-{gib}"
             options = common | {"matmul": trainer, "output_dir": folder} | within(gib)
-            label = f"stagetune, {trainer}{f', within {gib} GiB' if gib else ''}"
-            yield Run(name, label, training(options), folder)
+            label = f"stagetune, {trainer}, within {gib} GiB"
+            yield Run(name, label, training(options, 1, workload.gib, args.room > 0), folder)
 
 
-def within(gib: int | None) -> dict[str, int]:
+def within(gib: int) -> dict[str, int]:
     """The option that holds our tensors to so many GiB."""
     context = catalogue.context_bytes(catalogue.short_name(torch.cuda.get_device_name()), False)
-    return {"max_memory": int(gib * 2**30 * (1 + ALLOCATOR_SHARE)) + context} if gib else {}
+    return {"max_memory": int(gib * 2**30 * (1 + ALLOCATOR_SHARE)) + context}
 
 
 def main() -> None:
@@ -101,6 +108,7 @@ def main() -> None:
     parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--trainers", nargs="+", default=trainers, choices=trainers)
     parser.add_argument("--models", type=Path, help="a folder that keeps the random checkpoints")
+    add_sharing_option(parser)
     args = parser.parse_args()
     chosen = {name: WORKLOADS[name] for name in args.workloads}
     for file in args.data:
@@ -109,7 +117,8 @@ def main() -> None:
     found: dict[str, list[dict[str, Any]]] = {name: [] for name in chosen}
     with tempfile.TemporaryDirectory() as scratch:
         runs = [run for each in chosen.items() for run in runs_of(*each, args, Path(scratch))]
-        for run, output in zip(runs, in_turn([run.command for run in runs]), strict=True):
+        for index, output in in_turn([run.command for run in runs], args.room):
+            run = runs[index]
             if output is None:
                 print(f"{run.workload}: {run.label} failed.")
                 continue

@@ -15,7 +15,7 @@ from engine.planning import catalogue
 from engine.planning.catalogue import GIB
 
 from . import ranks, results
-from .turns import in_turn, training
+from .turns import add_sharing_option, in_turn, training
 from .workloads import write_config, write_rows
 
 
@@ -43,8 +43,8 @@ CASES = {
     "70b on 1 x 24": Case("70b", 2048, 2, (23.6,), {}),
     "30b int8 float16 on 3 old x 22": Case("30b", 512, 6, (21.5,) * 3, INT8 | FLOAT16, True),
     "7b r=128 float16 on 2 old x 16": Case("7b", 2048, 4, (15.7,) * 2, WIDE, True),
-    "8b resident": Case("8b", 2048, 8, (31.4,), ROWS),
-    "8b half offloaded": Case("8b", 2048, 8, (31.4,), ROWS | {"device_map": HALF_ON_CPU}),
+    "8b resident": Case("8b", 2048, 8, (23.6,), ROWS),
+    "8b half offloaded": Case("8b", 2048, 8, (23.6,), ROWS | {"device_map": HALF_ON_CPU}),
 }  # fmt: skip
 
 
@@ -89,14 +89,22 @@ def summary(result: dict[str, Any]) -> str:
 def main() -> None:
     parser = results.command_line(__doc__)
     parser.add_argument("--only", nargs="+", default=[""], help="the cases with these in the name")
+    add_sharing_option(parser)
     args, found = parser.parse_args(), []
     cases = {name: case for name, case in CASES.items() if any(part in name for part in args.only)}
     with tempfile.TemporaryDirectory() as scratch:
         commands = [
-            training(options_of(case, Path(scratch, name)), len(case.usable_gib), case.old_card)
+            training(
+                options_of(case, Path(scratch, name)),
+                len(case.usable_gib),
+                sum(case.usable_gib),
+                args.room > 0,
+                case.old_card,
+            )
             for name, case in cases.items()
         ]
-        for (name, case), output in zip(cases.items(), in_turn(commands), strict=True):
+        for index, output in in_turn(commands, args.room):
+            name, case = list(cases.items())[index]
             if output is None:
                 print(f"{name} failed.")
                 continue

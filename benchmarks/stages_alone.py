@@ -64,7 +64,7 @@ def make_job(
         ids = draw.choices(range(2048), k=length or draw.randint(64, 1024))
         prompt = 0 if length else len(ids) // 3
         rows.append(("", {"input_ids": ids, "labels": [-100] * prompt + ids[prompt:]}))
-    return Job(options, num_stages, "bfloat16", iter(rows))
+    return Job(options, num_stages, "bfloat16", [(rows, 1)])
 
 
 def run_stage(job: Job, plan: Plan, stage: int, batches: Any, device: torch.device) -> Any:
@@ -101,15 +101,7 @@ def compare(job: Job, num_stages: int, world: World) -> dict[str, Any]:
         plan, job.workload, report.profile.with_timings(listed), job.options.recompute
     )
 
-    batcher = MicroBatcher(
-        plan.micro_batch_tokens,
-        profile.row_multiple,
-        plan.cuda_graphs,
-        job.shape.attention_span,
-        1,
-        0,
-        0,
-    )
+    batcher = MicroBatcher.of(plan, profile, 0, 0)
     batches = batcher.rows(steps.examples, steps.indices(1), 1)
     passes, updates, peaks = zip(
         *(run_stage(job, plan, stage, batches, world.device) for stage in range(num_stages)),
@@ -158,11 +150,11 @@ def summary(found: dict[str, Any]) -> str:
 
 def main() -> None:
     parser = results.command_line(__doc__)
-    parser.add_argument("--only", default="", help="run the cases whose name holds this")
+    parser.add_argument("--only", nargs="+", default=[""], help="the cases with these in the name")
     args = parser.parse_args()
     world, found = World(Sentinel()), []
     for label, (shape, num_stages, length, changes) in CASES.items():
-        if args.only in label:
+        if any(part in label for part in args.only):
             with tempfile.TemporaryDirectory() as scratch:
                 job = make_job(Path(scratch), shape, num_stages, length, changes)
             found.append({"label": label, **compare(job, num_stages, world)})

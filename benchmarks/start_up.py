@@ -5,8 +5,8 @@ Also loading alone, beside stock `from_pretrained`, each in a process of its own
 
 import json
 import os
+import re
 import subprocess
-import sys
 import tempfile
 import threading
 import time
@@ -28,7 +28,7 @@ CACHES = ("XDG_CACHE_HOME", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
 
 
 def launch(model: Path, scratch: Path, label: str) -> dict[str, Any]:
-    """The seconds until the plan is printed, and until the first step has ended."""
+    """The seconds until the plan is printed and the first step has ended; and a save's pause."""
     rows = write_rows(scratch / "rows.jsonl", 16, 2048, "8b")
     options = {"model_name_or_path": model, "dataset_name": rows, "output_dir": scratch / label}
     flags = ranks.flags(options | {"batch_size": 16, "max_steps": 1})
@@ -40,6 +40,8 @@ def launch(model: Path, scratch: Path, label: str) -> dict[str, Any]:
         for name, words in (("plan_seconds", b"Projected"), ("first_step_seconds", b"step 1/")):
             if line.startswith(words):
                 found[name] = time.perf_counter() - start
+        if paused := re.search(rb"paused for ([\d.]+) s", line):
+            found["save_pause_seconds"] = float(paused[1])
     rank.wait()
     return found
 
@@ -57,7 +59,8 @@ def load(label: str, model: Path) -> dict[str, Any]:
             peak = max(peak, private_bytes())
 
     card = torch.zeros(1, device="cuda").device
-    sys.stdin.read()  # waits for its turn
+    input()
+    peer.wait_for_turn()
     before, start = private_bytes(), time.perf_counter()
     threading.Thread(target=watch).start()
     if label == "stagetune":
@@ -83,12 +86,15 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         model = checkpoint_in(args.models or Path(scratch), "8b")
         os.sync()
-        found = [launch(model, Path(scratch), label) for label in ("cold", "warm")]
+        found = []
+        for label in ("cold", "warm"):
+            found.append(launch(model, Path(scratch), label))
+            print(found[-1])
         loaders = ("stagetune", "from_pretrained")
         commands = [Command(["-m", __spec__.name, "--load", x, str(model)]) for x in loaders]
-        found += [json.loads(out.splitlines()[-1]) for out in in_turn(commands) if out]
+        found += [json.loads(out.splitlines()[-1]) for _, out in in_turn(commands) if out]
     results.save(args.output / "start_up.json", found)
-    print(*found, sep="\n")
+    print(*found[2:], sep="\n")
 
 
 if __name__ == "__main__":

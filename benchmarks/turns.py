@@ -1,79 +1,144 @@
-"""Runs commands one at a time, while the next few already import their libraries.
+"""Times commands one after another on one GPU, while the next ones get ready.
 
-As a module, it makes a script of ours such a command: python -m benchmarks.turns SCRIPT [...]
+A command reads a line of input before it takes any of the card's memory. When it has loaded and
+compiled, it prints READY and reads a second line; all others are then frozen until it has ended.
+
+As a module, this makes a script of ours such a command: python -m benchmarks.turns SCRIPT [...]
 """
 
 import runpy
 import subprocess
 import sys
 import tempfile
+import time
 from collections import deque
 from collections.abc import Iterator, Sequence
-from itertools import islice
+from contextlib import suppress
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import Any, NamedTuple
 
-import torch
+import psutil
 
 from engine.commands.main import prepare_libraries
 
 from . import ranks
+from .peer import READY, wait_for_turn
 
-AHEAD = 3
+AHEAD = 4
+"""The commands that import their libraries before the card has room for them."""
 
 
 class Command(NamedTuple):
-    """Python's arguments. The program must read its input to the end before it uses the GPU."""
-
     arguments: Sequence[str]
+    """Python's."""
     num_ranks: int = 1
     folder: Path = ranks.ROOT
+    gib: float = 0
+    """What it takes of the card to get ready."""
 
 
-def training(options: dict[str, Any], num_ranks: int = 1, old_card: bool = False) -> Command:
-    """launch/train.py. As on an `old_card`, it has no Triton, and no cuDNN or flash attention."""
-    script = ["--old_card"] * old_card + ["launch/train.py", *ranks.flags(options)]
-    return Command(["-m", __spec__.name, *script], num_ranks)
+def training(
+    options: dict[str, Any], num_ranks: int, gib: float, shares: bool, old_card: bool = False
+) -> Command:
+    """launch/train.py. If it `shares` the card while it plans, it plans from the catalogue.
+
+    As on an `old_card`, it has no Triton, and no cuDNN or flash attention.
+    """
+    marks = ["--catalogue"] * shares + ["--old_card"] * old_card
+    arguments = ["-m", __spec__.name, *marks, "launch/train.py", *ranks.flags(options)]
+    return Command(arguments, num_ranks, gib=gib)
 
 
-def in_turn(commands: Sequence[Command]) -> Iterator[str | None]:
-    """Each one's output, or None if it failed."""
+def add_sharing_option(parser: Any) -> None:
+    text = "GiB of the card in which several runs may get ready at once, to save time"
+    parser.add_argument("--room", type=float, default=0, help=text)
 
-    def start(command: Command) -> tuple[list[Any], IO[str]]:
-        output = tempfile.TemporaryFile("w+")  # noqa: SIM115
-        streams = {"stdin": subprocess.PIPE, "stdout": output, "cwd": command.folder}
-        return ranks.start(command.num_ranks, command.arguments, True, **streams), output
 
-    upcoming = map(start, commands)
-    started = deque(islice(upcoming, AHEAD))
+class _Run:
+    def __init__(self, index: int, command: Command) -> None:
+        self.index, self.gib, self.has_room = index, command.gib, False
+        self._output = tempfile.NamedTemporaryFile("a")  # noqa: SIM115
+        streams = {"stdin": subprocess.PIPE, "stdout": self._output, "cwd": command.folder}
+        self.ranks = ranks.start(command.num_ranks, command.arguments, True, bufsize=0, **streams)
+
+    @property
+    def text(self) -> str:
+        return Path(self._output.name).read_text()
+
+    def is_due(self) -> bool:
+        ended = any(rank.poll() is not None for rank in self.ranks)
+        return ended or self.text.count(READY) == len(self.ranks)
+
+    def proceed(self) -> None:
+        self.has_room = True
+        for rank in self.ranks:
+            with suppress(BrokenPipeError):
+                rank.stdin.write(b"\n")
+
+    def tell(self, verb: str) -> None:
+        for rank in self.ranks:
+            with suppress(psutil.NoSuchProcess):
+                for each in ((top := psutil.Process(rank.pid)), *top.children(recursive=True)):
+                    getattr(each, verb)()
+
+
+def in_turn(commands: Sequence[Command], room_gib: float = 0) -> Iterator[tuple[int, str | None]]:
+    """Each one's index, and its output or None if it failed, as they end."""
+    upcoming, live = deque(enumerate(commands)), list[_Run]()
     try:
-        while started:
-            started.extend(islice(upcoming, 1))
-            processes, output = started.popleft()
-            for process in processes:
-                process.stdin.close()
-            with output:
-                failed = any(ranks.wait(processes))
-                output.seek(0)
-                yield None if failed else output.read()
+        while upcoming or live:
+            while upcoming and sum(not run.has_room for run in live) < AHEAD:
+                live.append(_Run(*upcoming.popleft()))
+            for run in live:
+                taken = [other.gib for other in live if other.has_room]
+                if not run.has_room and (not taken or sum(taken) + run.gib < room_gib):
+                    run.proceed()
+            if due := next(filter(_Run.is_due, live), None):
+                live.remove(due)
+                yield due.index, _alone(due, [run for run in live if run.has_room])
+            time.sleep(0.05)
     finally:
-        for processes, _ in started:
-            for process in processes:
-                process.kill()
+        for run in live:
+            run.tell("kill")
 
 
-if __name__ == "__main__":
+def _alone(run: _Run, others: list[_Run]) -> str | None:
+    for other in others:
+        other.tell("suspend")
+    run.proceed()
+    failed = any(ranks.wait(run.ranks))
+    for other in others:
+        other.tell("resume")
+    return None if failed else run.text
+
+
+def _be_a_command() -> None:
     prepare_libraries()
     import torch._inductor.compile_fx
 
-    import engine.commands.train  # noqa: F401
+    from engine.commands import layout, loop, train  # noqa: F401
     from engine.kernels import support
+    from engine.planning import catalogue
 
+    def estimate(world: Any, profile: Any, loader: Any, workload: Any, options: Any) -> Any:
+        return profile.with_timings(catalogue.estimate([c.name for c in profile.cards], workload))
+
+    def run_in_turn(self: loop.Loop, run: Any = loop.Loop.run) -> None:
+        wait_for_turn()
+        run(self)
+
+    loop.Loop.run = run_in_turn  # type: ignore[method-assign]
     del sys.argv[0]
-    if sys.argv[0] == "--old_card":
-        del sys.argv[0]
+    while sys.argv[0].startswith("--"):
+        if sys.argv.pop(0) == "--catalogue":
+            layout.measure = estimate  # type: ignore[assignment]
+            continue
         support.find_spec = lambda name: None  # type: ignore[assignment, misc]
         torch.backends.cuda.enable_cudnn_sdp(False)
         torch.backends.cuda.enable_flash_sdp(False)
-    sys.stdin.read()
+    input()
     runpy.run_path(sys.argv[0], run_name="__main__")
+
+
+if __name__ == "__main__":
+    _be_a_command()

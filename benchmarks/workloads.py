@@ -11,8 +11,7 @@ from tokenizers import Tokenizer, models
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, PreTrainedTokenizerFast
 
 from engine.config import Options
-from engine.data.dataset import prepare
-from engine.data.files import StoredRows
+from engine.data.dataset import prepare, stored_rows
 
 # layers, hidden, MLP, heads, key heads, vocabulary
 SHAPES = {
@@ -77,7 +76,7 @@ def tokenise(data: Path, tokenizer_name: str, file: Path, num_rows: int, length:
     """The first examples of a real file as tokenised rows, so that all trainers get the same."""
     tokenizer = AutoTokenizer.from_pretrained(tokenizer_name)
     options = Options(dataset_name=str(data), max_length=length)
-    examples = prepare(StoredRows(options), tokenizer, len(tokenizer), options).train
+    examples = prepare(stored_rows(options), tokenizer, len(tokenizer), options).train
     first = (examples[index].tolist() for index in range(min(num_rows, len(examples))))
     return _write(file, ({"input_ids": ids, "labels": labels} for ids, labels in first))
 

@@ -13,13 +13,15 @@ Schedule = Literal["auto", "naive", "gpipe", "1f1b", "interleaved", "v"]
 LearningRateCurve = Literal["cosine", "linear", "constant", "constant_with_warmup"]
 
 DEFAULT_BATCH_SIZE = 32
+MOST_WEIGHT = 1000
 HEAD_CHUNK_TOKENS = 1024
 """The tokens whose logits the head holds at once, and which the planner makes room for."""
 HEAD_SLICE_ROWS = 8192
 """The rows of an offloaded head that are on the card at once."""
 COLUMNS = frozenset(
     {"instruction", "input", "output", "messages", "conversations", "system", "tools", "prompt",
-     "completion", "text", "input_ids", "labels", "attention_mask"}
+     "completion", "text", "input_ids", "labels", "attention_mask", "chosen", "rejected",
+     "prompt_ids", "chosen_ids", "rejected_ids"}
 )  # fmt: skip
 """Every column that some form of row reads."""
 _JSON_HELP = "Print only JSON: for plan an object, and for preview a line for every example."
@@ -44,6 +46,9 @@ class Options:
     dataset_name: str | None = _option(
         "Inputs", None, "A JSON, JSON Lines, CSV, TSV, Parquet or text file, a folder of them, or "
         "a Hub name.")
+    dataset_mix: list[str] = _option(
+        "Inputs", [], "More data sets, or all of them, as NAME=WEIGHT. An epoch visits a row of "
+        "weight 2 twice, and half of the rows of weight 0.5.")
     dataset_config: str | None = _option("Inputs", None, "The config of a Hub data set.")
     dataset_train_split: str = _option("Inputs", "train", "The split of a Hub data set.")
     dataset_columns: list[str] = _option(
@@ -83,6 +88,16 @@ class Options:
     seed: int = _option(
         "Data", 42, "Decides the order, the validation split, new adapters and dropout.", least=0)
     train_on_inputs: bool = _option("Data", False, "Supervise prompts as well as answers.")
+    chat_template_path: str | None = _option(
+        "Data", None, "A Jinja file that takes the place of the tokenizer's chat template.")
+    prompt_template_name: str = _option(
+        "Data", "alpaca", "The prompts of Alpaca rows: a JSON file with prompt_input and "
+        "prompt_no_input, or the name of one in ./templates.")
+    beta: float = _option(
+        "Data", 0.1, "With preference pairs, how closely DPO keeps to the starting model.", least=0)
+    share_prefixes: bool = _option(
+        "Data", True, "Compute the tokens with which a micro-batch's examples start alike only "
+        "once, where that pays.")
     val_set_size: float = _option(
         "Data", 0, "Rows held out for validation; below 1, their share of all rows.", least=0)
 
@@ -183,9 +198,27 @@ class Options:
         if self.validation_file and self.val_set_size:
             raise UserError("Give validation_file or val_set_size, but not both.")
         self.column_names()
+        self.datasets()
         self.lora_target_modules = re.findall(r"[^\s,]+", " ".join(self.lora_target_modules))
         if not self.lora_target_modules:
             raise UserError("lora_target_modules is empty; name linear layers, or all-linear.")
+
+    def datasets(self) -> list[tuple[str, str, float]]:
+        """Each one's option, name and weight."""
+        found = [("dataset_name", self.dataset_name, 1.0)] if self.dataset_name else []
+        for entry in self.dataset_mix:
+            parts = re.fullmatch(r"(.+?)(?:=([-+.\d]+))?", entry)
+            try:
+                weight = float(parts[2] or 1) if parts else 0
+            except ValueError:
+                weight = 0
+            if not parts or not 0 < weight <= MOST_WEIGHT:
+                raise UserError(
+                    f"dataset_mix: write {entry!r} as NAME=WEIGHT, with a weight above 0 and at "
+                    f"most {MOST_WEIGHT}."
+                )
+            found.append(("dataset_mix", parts[1], weight))
+        return found
 
     def column_names(self) -> dict[str, str]:
         """From the data's own names to ours."""

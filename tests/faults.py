@@ -85,7 +85,7 @@ def disk_fills(first, last):
 
     is_full = []
 
-    def write(count, _, file, *__):
+    def write(count, file, *_):
         is_full[:] = [True] * (first <= count <= last)
         if is_full:
             file.write_bytes(b"half")
@@ -96,7 +96,7 @@ def disk_fills(first, last):
             with writing(metrics._path):
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
-    wrap(checkpoints, "save_file", write)
+    wrap(checkpoints, "save_arrays", write)
     wrap(metrics_file.MetricsFile, "_flush", flush)
 
 

@@ -71,9 +71,9 @@ def train(
     for step in range(max_steps):
         start = starts[step % len(starts)]
         batch, total = rows[start : start + batch_size], 0
-        for index, row in enumerate(batch, start):
+        for row in batch:
             if before_example:
-                before_example(model, step + 1, index)
+                before_example(model, step + 1, row)
             loss = summed_loss(model, row) / num_supervised(batch)
             loss.backward()
             total += loss.item()
@@ -137,7 +137,7 @@ class SameMasks(torch.nn.Module):
         self.path, self.step, self.example = path, step, example
 
     def forward(self, x):
-        tokens = torch.from_numpy(dropout_keys(42, self.step, self.example, x.shape[1]))
+        tokens = torch.from_numpy(dropout_keys(42, self.step, np.array(self.example["input_ids"])))
         channels = torch.empty(x.shape[2], dtype=torch.int32)
         channels.random_(-(2**31), 2**31, generator=seeded(self.path, 42, channels.device))
         return dropout(x[0], tokens.to(x.device), channels.to(x.device), 0.2)[None]

@@ -2,7 +2,8 @@
 
 from engine.planning import catalogue
 from engine.planning.offload import Allowance, Level
-from engine.planning.problem import Problem, Rows
+from engine.planning.problem import Problem
+from engine.planning.rows import Rows
 from engine.planning.workload import ModelShape, Workload
 
 GIB = 2**30

@@ -12,18 +12,18 @@ import torch
 
 from engine.commands.job import Job
 from engine.config import Options
-from engine.data.files import StoredRows
+from engine.data.dataset import stored_rows
 from engine.data.micro_batches import MicroBatcher
 from engine.model.stages import adapter_parameters
 from engine.runtime.executor import to_device
 from engine.runtime.pipeline import layer_specs
 
 options, cpu = Options(**json.loads(sys.argv[1])), torch.device("cpu")
-job = Job(options, 2, "float32", StoredRows(options))
+job = Job(options, 2, "float32", stored_rows(options))
 names, read = [], job.source.read
 job.source.read = lambda name, shape: names.append(name) or read(name, shape)
 examples, indices = job.data[0].train, np.arange(options.batch_size)
-batches = MicroBatcher(64, 1, False, 1e9, 1, 0, 0).rows(examples, indices, 1)
+batches = MicroBatcher(64).rows(examples, indices, 1)
 weight = len(batches) / examples.supervised[indices].sum()  # DeepSpeed averages micro-batches
 
 deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
@@ -32,7 +32,7 @@ module = deepspeed.PipelineModule(
     layer_specs(job.loader(cpu, job.source)),
     num_stages=2,
     partition_method="uniform",
-    loss_fn=lambda loss_sum, _: loss_sum * weight,
+    loss_fn=lambda losses, _: (losses.sum() * weight).float(),
     dynamic_shape=True,
 )
 adapter = adapter_parameters(module)

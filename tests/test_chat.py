@@ -109,11 +109,6 @@ def test_a_long_conversation_is_cut_after_its_last_whole_answer():
     assert dataset.num_cut_rows == 1
 
 
-def test_preference_pairs_are_not_mistaken_for_conversations():
-    with refused("row 1: preference pairs are not supported"):
-        prepared([SHAREGPT | {"chosen": "x", "rejected": "y"}])
-
-
 def test_a_conversation_past_the_limit_is_refused():
     with refused("row 1: a conversation may have 1000 messages, not 1001"):
         prepared([chat(*"a" * 1001)])

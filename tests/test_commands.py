@@ -137,6 +137,7 @@ def test_deepspeed_trains_like_the_oracle(run):
         "metrics.jsonl",
         "plan.json",
         "profile.json",
+        "prompt_template.json",
         "resolved_config.yaml",
     }
 
@@ -364,7 +365,7 @@ def test_preview_marks_what_is_supervised_and_clear_forgets_it(stagetune, tmp_pa
     text = stagetune("preview", *given).out
     assert "Example 1: 7 tokens, 2 supervised (in [[ ]])\n<s>[b]q[[A</s>]]\n" in text
     assert "<s>s[[long a]]\n" in text
-    assert "cut at max_length: 1\nRows dropped with nothing supervised: 1\n" in text
+    assert "cut at max_length: 1\nRows dropped with nothing to learn from: 1\n" in text
     lines = stagetune("preview", *given, "--json", "--val_set_size=1").out.splitlines()
     first, _ = map(json.loads, lines)
     assert first["labels"] == [-100] * 5 + first["input_ids"][5:]

@@ -13,7 +13,7 @@ from transformers import PreTrainedTokenizerFast
 from engine.config import Options
 from engine.data.dataset import prepare
 from engine.data.files import StoredRows
-from engine.data.forms import IGNORED, recognise, tokenise
+from engine.data.forms import IGNORED, Reader, tokenise
 from engine.data.micro_batches import MicroBatcher
 from engine.data.steps import Steps
 from engine.errors import UserError
@@ -55,11 +55,11 @@ def shown(ids, labels):
 
 
 def encode(row, tokenizer, train_on_inputs):
-    return tokenise([recognise(row, tokenizer, {})], tokenizer, train_on_inputs)[0]
+    return tokenise([Reader(tokenizer).read(row)], tokenizer, train_on_inputs)[0]
 
 
 def read_rows(name, **options):
-    return StoredRows(Options(dataset_name=str(name), **options))
+    return StoredRows(Options(**options), "dataset_name", str(name))
 
 
 def encoded(row, tokenizer=TOKENIZER, train_on_inputs=False):
@@ -73,7 +73,7 @@ def chat(*contents):
 
 def prepared(rows, tokenizer=TOKENIZER, **options):
     placed = ((f"row {number}", row) for number, row in enumerate(rows, 1))
-    return prepare(placed, tokenizer, tiny.VOCABULARY, Options(dataset_name="D", **options))
+    return prepare([(placed, 1)], tokenizer, tiny.VOCABULARY, Options(dataset_name="D", **options))
 
 
 def texts(examples):
@@ -207,7 +207,7 @@ def test_text_needs_a_tokenizer():
 
 def test_a_tokenizer_may_be_larger_than_the_embedding():
     def prepare_text(text):
-        return prepare(iter([("row 1", {"text": text})]), TOKENIZER, 50, Options())
+        return prepare([([("row 1", {"text": text})], 1)], TOKENIZER, 50, Options())
 
     assert texts(prepare_text("ABC").train) == ["{<s>ABC</s>}"]
     with refused("row 1: token id 70 is outside the model's vocabulary of 50"):
@@ -410,7 +410,7 @@ def test_a_micro_batch_spelled_out():
     [row] = MicroBatcher(64, 8, False, 1e9, 1, 0, 42).rows(prepared(rows).train, np.arange(2), 1)
     assert row.input_ids.tolist() == [[11, 12, 13, 21, 22, 0, 0, 0]]
     assert row.positions.tolist() == [0, 1, 2, 0, 1, 0, 0, 0]
-    assert row.bounds.tolist() == [0, 3, 5, 8]
+    assert row.bounds.tolist() == [[0, 3, 5, 8]] * 2
     assert (row.supervised.tolist(), row.targets.tolist()) == ([1, 3], [13, 22])
 
 
@@ -426,8 +426,8 @@ def test_replicas_share_a_step_and_targets_stay_in_their_example(
         for row in batcher.rows(examples, np.array(indices), 1):
             ids, expected = row.input_ids[0], {}
             assert len(ids) % multiple == 0
-            assert len(ids) == row.bounds[-1] == len(row.positions) == len(row.dropout_keys)
-            for start, end in pairwise(row.bounds.tolist()):
+            assert len(ids) == row.bounds[0, -1] == len(row.positions) == len(row.dropout_keys)
+            for start, end in pairwise(row.bounds[0].tolist()):
                 if ids[start]:  # not the filler
                     seen.append(ids[start] - 1)
                     own_ids, labels = examples[seen[-1]].tolist()

@@ -4,17 +4,18 @@ import json
 import stat
 
 import datasets
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from engine.config import Options, cache_folder
 from engine.data import cache, readers
-from engine.data.dataset import prepare
-from engine.data.files import StoredRows
+from engine.data.dataset import prepare, stored_rows
+from engine.data.steps import Steps
 
 from . import tiny
-from .test_data import TOKENIZER, make_tokenizer, read_rows, refused, texts
+from .test_data import TOKENIZER, chat, make_tokenizer, read_rows, refused, texts
 
 CLEAN = 'prompt,completion\n"a, b\nc",007\nd;e,NA\n'
 EXPECTED = ["<s>a, b\nc{007</s>}", "<s>d;e{NA</s>}"]
@@ -29,7 +30,7 @@ def folder(tmp_path, monkeypatch):
 
 def loaded(name, tokenizer=TOKENIZER, advance=lambda count: None, **given):
     options = Options(dataset_name=name, **given)
-    return prepare(StoredRows(options), tokenizer, tiny.VOCABULARY, options, advance)
+    return prepare(stored_rows(options), tokenizer, tiny.VOCABULARY, options, advance)
 
 
 @pytest.mark.parametrize(
@@ -155,3 +156,34 @@ def test_the_cache_is_private_and_bounded(folder, monkeypatch):
     assert len(list(cache_folder().glob("data/*"))) == 1
     assert texts(first.train) == EXPECTED  # a run that uses a removed entry goes on
     assert stat.S_IMODE((cache_folder() / "data").stat().st_mode) == 0o700
+
+
+def test_a_mix_is_split_first_and_then_repeated_or_thinned(folder):
+    for name, count in (("a", 4), ("b", 8)):
+        tiny.write_lines(folder / f"{name}.jsonl", [{"text": f"{name}{n}"} for n in range(count)])
+    dataset = loaded(None, dataset_mix=["a.jsonl=2", "b.jsonl=0.5"], val_set_size=4, seed=1)
+    steps, every = Steps(dataset.train, 99, Options(), dataset.weights), texts(dataset.train)
+    assert not set(every) & set(texts(dataset.validation))
+    visits = np.bincount(np.concatenate([steps.indices(step) for step in range(1, 21)]))
+    for text, count in zip(every, visits, strict=True):
+        assert count == 40 if "a" in text else 10 <= count <= 12
+    with refused("write 'a.jsonl=0' as NAME=WEIGHT"):
+        Options(dataset_mix=["a.jsonl=0"])
+
+
+def test_template_files_are_used_and_recorded(folder):
+    (folder / "templates").mkdir()
+    short = {"prompt_input": "{instruction}+{input}=", "prompt_no_input": "{instruction}="}
+    (folder / "templates" / "short.json").write_text(json.dumps(short), encoding="utf-8-sig")
+    tiny.write_lines(folder / "a.jsonl", [{"instruction": "a", "input": "b", "output": "c"}])
+    dataset = loaded("a.jsonl", prompt_template_name="short")
+    assert texts(dataset.train) == ["<s>a+b={c</s>}"]
+    assert json.loads(dataset.template) == short | {"form": "alpaca", "end_token_id": 2}
+
+    (folder / "t.jinja").write_text("{% for t in messages %}{{ t.content }}<end>{% endfor %}")
+    tiny.write_lines(folder / "b.jsonl", [chat("a", "b")])
+    dataset = loaded("b.jsonl", make_tokenizer(template=None), chat_template_path="t.jinja")
+    assert texts(dataset.train) == ["a<end>{b<end>}"]
+    assert json.loads(dataset.template).items() >= {("form", "chat"), ("end_token_id", 3)}
+    with refused("only {instruction} and {input} stand in braces"):
+        loaded("a.jsonl", prompt_template_name="t.jinja")

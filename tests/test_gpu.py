@@ -1,11 +1,14 @@
 """The compiled path on NCCL ranks, which share a card if there is only one."""
 
 import json
+import math
 import os
+import signal
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from statistics import median
 
+import psutil
 import pytest
 import torch
 
@@ -14,6 +17,7 @@ from engine.planning import catalogue
 
 from . import oracle, tiny
 from .test_parity import PARTLY_ON_CPU
+from .test_stopping import assert_only_loopback
 
 pytestmark = pytest.mark.gpu
 
@@ -27,6 +31,7 @@ HALF_PRECISION = {
     "16-bit": {"quantization": "none", "recompute": "none"},
     "dropout": {"recompute": "full", "lora_dropout": 0.2},
     "float16": {"dtype": "float16", "recompute": "none"},
+    "shared": {"recompute": "none", "micro_batch_tokens": 4096, "num_stages": 1},
     "offload": {"offload": "full", "recompute": "full"},
     "offload-map": {"device_map": json.dumps(PARTLY_ON_CPU), "recompute": "none"},
     "graphs": {"cuda_graphs": "full", "recompute": "none", "schedule": "v"},
@@ -45,6 +50,8 @@ OTHERS = {
         "max_steps": 2,
     },
     "validation": STEPS | {"val_set_size": 5, "cuda_graphs": "full"},
+    "dpo": {"recompute": "none", "micro_batch_tokens": 1024},
+    "dpo-float32": {"dtype": "float32", "share_prefixes": False},
     "steps": STEPS,
     "adamw-8bit": STEPS | {"optim": "adamw_8bit", "learning_rate": 1e-4},
     "adamw-offload": STEPS | {"optim": "adamw", "learning_rate": 1e-4, "offload": "full"},
@@ -80,8 +87,12 @@ def runs(options, tmp_path_factory, pytestconfig, request):
     for name, changes in (HALF_PRECISION | EIGHT_BITS | OTHERS).items():
         if changes.get("matmul") == "fp8" and torch.cuda.get_device_capability() < (8, 9):
             continue
-        if pytestconfig.option.keyword and f"[{name}]" not in selected:
+        if pytestconfig.option.keyword and f"[{name.removesuffix('-float32')}]" not in selected:
             continue
+        if name == "shared":
+            changes = changes | {"dataset_name": tiny.write_alike_rows(root / "alike.jsonl", 1200)}
+        if name.startswith("dpo"):
+            changes = changes | {"dataset_name": tiny.write_pairs(root / "pairs.jsonl")}
         dropout = changes.get("lora_dropout", 0)
         adapter = tiny.write_adapter(root / f"start-{dropout}", model, r=8, lora_dropout=dropout)
         found[name] = common | changes | {"init_adapter": adapter, "output_dir": root / name}
@@ -132,6 +143,36 @@ def test_float32_matches_the_oracle(runs, case):
 @pytest.mark.parametrize("case", ["validation"])
 def test_stock_peft_gives_the_validation_loss_with_the_saved_adapter(runs, case):
     oracle.assert_validation_matches(runs[case], 2e-3, device="cuda")
+
+
+@pytest.mark.parametrize("case", ["dpo"])
+def test_dpo_starts_at_ln_2_and_moves_as_in_float32(runs, case):
+    ours, exact = (oracle.saved(runs[name]["output_dir"]) for name in (case, "dpo-float32"))
+    assert metrics(runs[case]["output_dir"])[0]["loss"] == pytest.approx(math.log(2), abs=2e-3)
+    assert max(oracle.update_errors(runs[case], ours, exact).values()) < 0.1
+
+
+def test_nccl_listens_on_loopback_and_a_stopped_run_goes_on(options, tmp_path):
+    given = options | {
+        "output_dir": tmp_path,
+        "partition": "3,2",
+        "max_steps": 40,
+        "optim": "adamw",
+    }
+    given |= {"learning_rate": 1e-4, "offload": "full"}
+    command = ["launch/train.py", *flags(given)]
+    ranks = start(2, command, True, {"PYTHONUNBUFFERED": "1"}, stdout=subprocess.PIPE)
+    try:
+        assert any(line.startswith(b"step 2/") for line in ranks[0].stdout)
+        assert_only_loopback([psutil.Process(rank.pid) for rank in ranks])
+        ranks[1].send_signal(signal.SIGTERM)
+        assert [rank.wait(30) for rank in ranks] == [143, 143]
+    finally:
+        for rank in ranks:
+            rank.kill()
+    assert list(tmp_path.glob("checkpoint-*"))
+    assert wait(start(1, [*command, "--partition=auto", "--offload=none"], True)) == [0]
+    oracle.assert_matches(given, device="cuda")
 
 
 def test_a_plan_that_runs_out_of_memory_in_its_trial_is_made_again(options, tmp_path):

@@ -1,20 +1,23 @@
 """Each kernel against its twin, and each twin against the library or formula that it stands for."""
 
-from itertools import accumulate
-
+import numpy as np
 import pytest
 import torch
 from torch.nn import functional
 
 from engine.config import HEAD_CHUNK_TOKENS
+from engine.data.examples import Examples
+from engine.data.micro_batches import MicroBatcher
 from engine.kernels import eight_bit
 from engine.kernels.attention import fused_attention, plain_attention
+from engine.kernels.capped_attention import Scoring
 from engine.kernels.dropout import dropout
 from engine.kernels.formats import FORMATS, bnb
 from engine.kernels.head import Projection, head_losses
 from engine.kernels.host import mapped
 from engine.kernels.matmul import Precision, lora_matmul
 from engine.kernels.stacks import Stack
+from engine.runtime.executor import to_device
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1e-2}
@@ -167,22 +170,33 @@ def test_an_update_far_below_the_rounding_survives_folding():
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("lengths", [[7, 64, 13, 1], [256, 256], [300]])
-def test_attention_equals_a_dense_mask(device, lengths):
+@pytest.mark.parametrize(("window", "cap"), [(0, 0.0), (9, 0.0), (0, 2.0), (40, 2.0)])
+@pytest.mark.parametrize(
+    ("lengths", "common"),
+    [([7, 64, 13, 1], 0), ([256, 256], 0), ([600], 0), ([90, 71, 70, 300], 70)],
+)
+def test_attention_equals_a_dense_mask(device, lengths, common, window, cap):
     dtype = torch.float32 if device == "cpu" else torch.bfloat16
+    ids = [np.r_[[0] * common, [i + 1] * (n - common)].astype(int) for i, n in enumerate(lengths)]
+    examples = Examples.of([np.array([each, each]) for each in ids])
+    (batch,) = MicroBatcher(999, most_keys=999).rows(examples, np.arange(len(ids)), 0)
+    (owners,), row = to_device(batch, torch.device(device))
     q, k, v = leaves = [
-        torch.randn(sum(lengths), heads, 64, device=device, dtype=dtype, requires_grad=True)
+        torch.randn(len(owners), heads, 64, device=device, dtype=dtype, requires_grad=True)
         for heads in (6, 2, 2)
     ]
-    mask = torch.block_diag(*(torch.ones(n, n).tril() for n in lengths)).bool().to(device)
-    expected = functional.scaled_dot_product_attention(
-        *(t.float().transpose(0, 1) for t in leaves), mask, scale=0.2, enable_gqa=True
-    ).transpose(0, 1)
-    bounds = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32)
+    behind = row.positions[:, None] - row.positions
+    mask = (
+        ((owners[:, None] == owners) | (owners == 0)) & (behind >= 0) & (behind < (window or 999))
+    )
+    wide_k, wide_v = (t.float().repeat_interleave(3, 1).transpose(0, 1) for t in (k, v))
+    scores = 0.2 * q.float().transpose(0, 1) @ wide_k.mT
+    scores = cap * torch.tanh(scores / cap) if cap else scores
+    expected = (scores.masked_fill(~mask, -torch.inf).softmax(2) @ wide_v).transpose(0, 1)
     if device == "cpu":
-        found = plain_attention(q, k, v, bounds, 0.2)
+        found = plain_attention(q, k, v, row.keys, row.host_bounds, Scoring(0.2, window, cap))
     else:
-        found = fused_attention(q, k, v, bounds.cuda(), bounds, 0.2)
+        found = fused_attention(q, k, v, *row[2:5], Scoring(0.2, window, cap))
 
     grad = torch.randn_like(found)
     assert distance(found, expected) < TOLERANCE[dtype]

@@ -42,6 +42,7 @@ PARTLY_ON_CPU = {
     **{f"model.layers.{i}": place for i, place in enumerate([0, "cpu", 1, "cpu", "cpu"])},
     "lm_head": "cpu",
 }
+ALIKE = {"alike": True, "micro_batch_tokens": 128}
 ADAMW = {"optim": "adamw", "learning_rate": 1e-3}
 CASES |= {
     "offload": (2, ADAMW | {"offload": "full", "schedule": "v", "partition": "2,0,3,0"}),
@@ -50,6 +51,9 @@ CASES |= {
     "offload-frozen": (1, {"offload": "full", "adapter": LAST_TWO, "quantization": "int8"}),
     "offload-map": (2, {"device_map": json.dumps(PARTLY_ON_CPU)}),
     "offload-map-tied": (1, {"device_map": json.dumps({"": "cpu"}), "model": "tied"}),
+    "shared": (1, ALIKE),
+    "shared-2x2": (4, ALIKE | {"partition": "3,2", "recompute": "full"}),
+    "shared-small-rows": (2, ALIKE | {"schedule": "v", "micro_batch_tokens": 80}),
     "auto": (2, {"micro_batch_tokens": "auto"}),
     "uneven": (3, {"partition": "1,3,1"}),
     "head-only": (2, {"partition": "5,0"}),
@@ -88,6 +92,7 @@ OVERFLOWING = {"adapter": HUGE_A, "learning_rate": 1e-9}
 OTHER_CASES = {
     "dropout": (1, DROPOUT | {"recompute": "none"}),
     "dropout-recomputed": (2, DROPOUT | {"recompute": "full", "schedule": "v"}),
+    "dropout-shared": (1, DROPOUT | ALIKE),
     "float16": (2, {"dtype": "float16", "partition": "3,2", "quantization": "none"}),
     "overflow": (2, OVERFLOWING | {"dtype": "float16", "partition": "3,2", "max_steps": 12}),
     "int8": (2, {"matmul": "int8", "partition": "3,2", "max_steps": 1}),
@@ -108,6 +113,8 @@ def trained(files, options, tmp_path_factory, pytestconfig, request):
     def options_of(name):
         changes = dict(cases[name][1])
         changes["model_name_or_path"] = getattr(files, changes.pop("model", "untied"))
+        if changes.pop("alike", False):
+            changes["dataset_name"] = tiny.write_alike_rows(root / "alike.jsonl")
         if adapter := changes.pop("adapter", None):
             changes["init_adapter"] = tiny.write_adapter(
                 root / f"{name}.start", files.untied, **adapter
@@ -132,12 +139,14 @@ def trained(files, options, tmp_path_factory, pytestconfig, request):
 def test_matches_the_oracle(trained, case):
     options = trained(case)
     oracle.assert_matches(options)
+    plan = json.loads((options["output_dir"] / "plan.json").read_text())
+    assert plan["share_prefixes"] == case.startswith("shared")
     assert all(
         line["grad_norm"] > options["max_grad_norm"] for line in metrics(options["output_dir"])
     )
 
 
-@pytest.mark.parametrize("case", ["dropout", "dropout-recomputed"])
+@pytest.mark.parametrize("case", ["dropout", "dropout-recomputed", "dropout-shared"])
 def test_dropout_matches_the_oracle_under_the_same_masks(trained, case):
     oracle.assert_matches(trained(case), before_example=oracle.use_same_masks)
 

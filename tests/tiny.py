@@ -2,6 +2,7 @@
 
 import json
 import random
+from functools import partial
 
 import torch
 from peft import LoraConfig, get_peft_model
@@ -56,6 +57,26 @@ def write_rows(file, lengths=LENGTHS):
         prompt = draw.randrange(length) if index % 3 else 0
         rows.append({"input_ids": ids, "labels": [-100] * prompt + ids[prompt:]})
     return write_lines(file, rows)
+
+
+def write_alike_rows(file, prefix=40):
+    """Two families that share supervised prefixes; a twin, a prefix of another, and a stranger."""
+    draw = random.Random(0)
+    stems = [draw.choices(range(VOCABULARY), k=count) for count in (prefix, prefix // 2)]
+    each = [stems[i % 2] + draw.choices(range(VOCABULARY), k=3 + 2 * i) for i in range(9)]
+    each = [each[0], each[2][:-2], [5, 6, 7], *each]
+    rows = [
+        {"input_ids": ids, "labels": [-100] * (4 * (i % 3)) + ids[4 * (i % 3) :]}
+        for i, ids in enumerate(each)
+    ]
+    rows[2]["labels"] = rows[2]["input_ids"]
+    return write_lines(file, rows)
+
+
+def write_pairs(file):
+    draw = partial(random.Random(0).choices, range(VOCABULARY))
+    sizes = {"prompt_ids": 60, "chosen_ids": 9, "rejected_ids": 14}
+    return write_lines(file, [{k: draw(k=n + i) for k, n in sizes.items()} for i in range(6)])
 
 
 def write_lines(file, rows):

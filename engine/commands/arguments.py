@@ -24,6 +24,8 @@ FOREIGN_NAMES = {
     "cutoff_len": "max_length",
     "max_seq_length": "max_length",
     "sequence_len": "max_length",
+    "chat_template": "chat_template_path",
+    "dpo_beta": "beta",
     "lora_rank": "lora_r",
     "load_in_4bit": "quantization",
     "load_in_8bit": "quantization",

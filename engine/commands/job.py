@@ -1,13 +1,12 @@
 """Everything that is read and checked before a plan is made. No weight is touched."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from ..config import Options
-from ..data.dataset import Dataset, prepare
-from ..data.readers import Placed
+from ..data.dataset import Dataset, Weighted, prepare
 from ..data.steps import Steps
 from ..errors import UserError
 from ..kernels.formats import FORMATS
@@ -32,10 +31,10 @@ class Job:
         options: Options,
         num_gpus: int,
         dtype: str,
-        rows: Iterable[Placed] | None,
+        mix: list[Weighted] | None,
         advance: Callable[[int], None] = lambda count: None,
     ) -> None:
-        """With no `rows`, every example is taken to be `max_length` long. `advance` counts rows."""
+        """With no `mix`, every example is taken to be `max_length` long. `advance` counts rows."""
         assert options.model_name_or_path
         self.options, self.dtype = options, getattr(torch, dtype)
         self.memory_limits, self.host_limit = read_max_memory(options.max_memory, num_gpus)
@@ -53,13 +52,13 @@ class Job:
 
         self.batch_size = options.examples_per_step(num_gpus)
         self.data: tuple[Dataset, Steps] | None = None
-        if rows is None:
+        if not mix:
             self.workload = Workload.of_full_rows(self.shape, self.batch_size, options.max_length)
         else:
-            dataset = prepare(rows, self.source.tokenizer, self.shape.vocabulary, options, advance)
-            steps = Steps(dataset.train, self.batch_size, options)
+            dataset = prepare(mix, self.source.tokenizer, self.shape.vocabulary, options, advance)
+            steps = Steps(dataset.train, self.batch_size, options, dataset.weights)
             self.data = dataset, steps
-            self.workload = steps.workload(self.shape, dataset.validation)
+            self.workload = steps.workload(self.shape, dataset.validation, options.share_prefixes)
 
     def plan(self, profile: Profile) -> PlanReport:
         workload, request = self.workload, self.request.on_cards(profile.cards)
@@ -73,7 +72,7 @@ class Job:
                 workload, profile, Request(len(profile.cards), "naive", allowance=most)
             )
             speedup = naive.step_seconds / plan.step_seconds if naive.fits else None
-        can_grow = not self.data or len(self.data[0].train) > self.batch_size
+        can_grow = not self.data or self.data[1].epoch_examples > self.batch_size
         advice = why_idle(plan, workload) if can_grow else None
         gains = eight_bit_gains(plan, workload, profile, request.recompute)
         price = offload_price(plan, workload, profile, request.recompute)
@@ -117,6 +116,7 @@ class Job:
             "matmul": self.shape.matmul,
             "num_weights": self.architecture.skeleton.num_parameters() + num_trainable,
             "num_trainable": num_trainable,
+            "objective": "dpo" if self.workload.paired else "sft",
             "batch_size": self.batch_size,
         }
         if self.data:

@@ -5,7 +5,7 @@ import json
 import torch
 
 from ..config import PlanOptions
-from ..data.files import StoredRows
+from ..data.dataset import stored_rows
 from ..errors import UserError
 from ..planning import catalogue
 from ..planning.profiles import Profile, read_profile
@@ -25,9 +25,8 @@ def run(options: PlanOptions) -> None:
     else:
         dtype = choose_dtype(options, min(catalogue.find(name).capability for name in names))
 
-    rows = StoredRows(options) if options.dataset_name else None
     with working(open_console(quiet=options.json), "Reading the inputs") as advance:
-        job = Job(options, len(names), dtype, rows, advance)
+        job = Job(options, len(names), dtype, stored_rows(options), advance)
     profile = job.saved_profile or catalogue.estimate(names, job.workload)
     if job.saved_profile and options.gpus:
         profile = catalogue.on_cards(profile, names)

@@ -4,8 +4,7 @@ import json
 from dataclasses import replace
 
 from ..config import PreviewOptions
-from ..data.dataset import prepare
-from ..data.files import StoredRows
+from ..data.dataset import prepare, stored_rows
 from ..errors import UserError
 from ..model.source import Source
 from ..reporting.preview import show_example, show_summary
@@ -13,23 +12,26 @@ from ..reporting.progress import open_console, working
 
 
 def run(options: PreviewOptions) -> None:
-    if not options.model_name_or_path or not options.dataset_name:
+    if not options.model_name_or_path or not options.datasets():
         raise UserError("preview needs both model_name_or_path and dataset_name.")
     console = open_console(quiet=options.json)
     source = Source(options.model_name_or_path, options.model_revision, options.trust_remote_code)
     vocabulary = source.config.get_text_config().vocab_size
     whole = replace(options, val_set_size=0, validation_file=None)
     with working(console, "Tokenising") as advance:
-        dataset = prepare(StoredRows(options), source.tokenizer, vocabulary, whole, advance)
+        dataset = prepare(stored_rows(options), source.tokenizer, vocabulary, whole, advance)
     examples = dataset.train
     if options.json:
+        keys = ("input_ids", "labels", "rejected_input_ids", "rejected_labels")
         for index in range(len(examples)):
-            input_ids, labels = examples[index].tolist()
-            print(json.dumps({"input_ids": input_ids, "labels": labels}))
+            values = (line for each in examples.sequences(index) for line in each.tolist())
+            print(json.dumps(dict(zip(keys, values, strict=False))))
         return
     for index in range(min(options.num_examples, len(examples))):
-        input_ids, labels = examples[index].tolist()
-        show_example(console, index + 1, input_ids, labels, source.tokenizer)
+        sides = (", chosen", ", rejected") if examples.are_pairs else ("",)
+        for side, (ids, labels) in zip(sides, examples.sequences(index), strict=True):
+            title = f"Example {index + 1}{side}"
+            show_example(console, title, ids.tolist(), labels.tolist(), source.tokenizer)
     show_summary(
         console,
         examples.lengths,

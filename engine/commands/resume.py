@@ -72,6 +72,7 @@ def settings_of(job: Job, given: Options) -> dict[str, Any]:
         "dtype": job.shape.dtype,
         "batch_size": job.batch_size,
         "num_steps": steps.total,
+        "beta": given.beta if dataset.train.are_pairs else None,
     }
     return dict(json.loads(json.dumps(found)))
 

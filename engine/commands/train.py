@@ -1,7 +1,7 @@
 """`train`, as each rank runs it."""
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from math import ceil
@@ -10,8 +10,8 @@ from pathlib import Path
 from rich.console import Console
 
 from ..config import LaunchOptions, Options
-from ..data.files import StoredRows
-from ..data.readers import Placed
+from ..data.dataset import Weighted, stored_rows
+from ..data.templates import TEMPLATE_FILE
 from ..errors import UserError
 from ..reporting import timeline
 from ..reporting.progress import notifier, open_console, working
@@ -33,18 +33,20 @@ def run(arguments: Sequence[str], world: World) -> None:
     with ExitStack() as stack:
         with world.agreeing():
             given = parse_for_rank(LaunchOptions, arguments, "train", world.size)
-            is_demo = not given.get("model_name_or_path") and not given.get("dataset_name")
+            is_demo = not any(map(given.get, ("model_name_or_path", "dataset_name", "dataset_mix")))
             options = demo.options(given) if is_demo else _complete(Options(**given))
             folder = None
             if world.rank == 0:
                 folder = stack.enter_context(closing(RunFolder(str(options.output_dir))))
-        train(options, demo.rows() if is_demo else StoredRows(options), folder, world, console)
+        train(
+            options, [(demo.rows(), 1)] if is_demo else stored_rows(options), folder, world, console
+        )
     if is_demo and not options.random_weights:
         console.print(demo.usage(options))
 
 
 def train(
-    given: Options, rows: Iterable[Placed], folder: RunFolder | None, world: World, console: Console
+    given: Options, mix: list[Weighted], folder: RunFolder | None, world: World, console: Console
 ) -> None:
     """Only rank 0 has the `folder`, and reads or writes checkpoints."""
     world.start(given.stall_seconds)
@@ -57,7 +59,7 @@ def train(
     options = resume.held_to(state, given)
 
     with working(console, "Reading the inputs") as advance, world.agreeing():
-        job = Job(options, world.size, choose_dtype(options, capability), rows, advance)
+        job = Job(options, world.size, choose_dtype(options, capability), mix, advance)
         settings = resume.settings_of(job, given) if folder else {}
         is_own = bool(folder and start and start.path.parent.resolve() == folder.path.resolve())
         if start:
@@ -77,6 +79,7 @@ def train(
         if folder:
             plan_json = json.dumps(report.to_json(), indent=1)
             files = {"plan.json": plan_json, "profile.json": report.profile.to_json()}
+            files[TEMPLATE_FILE] = job.data[0].template
             resolved = replace(options, model_revision=job.source.revision)
             folder.begin(resolved, job.source.tokenizer, files, state.step * is_own)
 
@@ -104,7 +107,10 @@ def _check_room(job: Job, folder: RunFolder) -> None:
 
 def _complete(options: Options) -> Options:
     """Checks that both inputs are named, and names the output after them."""
-    model, dataset = options.model_name_or_path, options.dataset_name
+    model, dataset = (
+        options.model_name_or_path,
+        next((name for _, name, _ in options.datasets()), None),
+    )
     if not model or not dataset:
         missing = "dataset_name" if model else "model_name_or_path"
         raise UserError(

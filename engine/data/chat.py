@@ -1,6 +1,7 @@
 """A conversation's text under a chat template, and where the assistant's turns lie in it."""
 
 import json
+from contextlib import suppress
 from os.path import commonprefix
 from typing import Any
 
@@ -22,6 +23,16 @@ def read_messages(turns: Any, name: str) -> list[Message]:
     if len(turns) > MOST_TURNS:
         raise BadRow(f"a conversation may have {MOST_TURNS} messages, not {len(turns)}")
     return [_message(turn, number) for number, turn in enumerate(turns, 1)]
+
+
+def as_messages(value: Any, name: str) -> list[Message]:
+    """One message or a list of them, checked. Nothing for plain text, even text that is JSON."""
+    turns = [found] if isinstance(found := parsed(value), dict) else found
+    if isinstance(value, list | dict):
+        return read_messages(turns, name)
+    with suppress(BadRow):
+        return read_messages(turns, name)
+    return []
 
 
 def render(

@@ -19,10 +19,10 @@ _HELD_OUT = re.compile(r"(?<![a-z])(test|validation|valid|val|dev|eval)(?![a-z])
 
 
 class StoredRows:
-    """The rows that `option` names. Nothing is read until they are asked for."""
+    """The rows under a name that `option` gave. Nothing is read until they are asked for."""
 
-    def __init__(self, options: Options, option: str = "dataset_name") -> None:
-        self._options, self._option, self.name = options, option, getattr(options, option)
+    def __init__(self, options: Options, option: str, name: str) -> None:
+        self._options, self.option, self.name = options, option, name
         self._is_held = option == "validation_file"
 
     def __iter__(self) -> Iterator[Placed]:
@@ -118,7 +118,7 @@ class StoredRows:
             ) from None
 
     def _error(self, message: str) -> UserError:
-        return UserError(f"{self._option}: {message}")
+        return UserError(f"{self.option}: {message}")
 
 
 def _numbered(origin: object, rows: Any) -> Iterator[Placed]:

@@ -1,11 +1,15 @@
-"""Causal attention over a row of packed examples, with no mask.
+"""Causal attention over a row of packed examples, with no mask over the row.
 
-Queries are (tokens, heads, dim), keys and values (tokens, key heads, dim). `bounds` holds where
-each example starts, then the row's length. `host_bounds` is its copy in host memory, from which
-the kernel is chosen without waiting for the GPU.
+Queries are (tokens, heads, dim), keys and values (tokens, key heads, dim). An example's own tokens
+lie together, but it may share its first ones with an earlier example. `keys` therefore lists the
+place in the row of every token of every example, and an example's queries are the last of its keys.
+
+`bounds` has two lines: where each example's own tokens start in the row, and where it starts in
+`keys`; each ends with the total. `host_bounds` is its copy in host memory, from which the kernel
+is chosen without waiting for the GPU.
 """
 
-from functools import partial
+from collections.abc import Iterator
 from itertools import pairwise
 from typing import Any
 
@@ -13,50 +17,92 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from . import capped_attention
+from .capped_attention import Scoring, visible
+
 aten = torch.ops.aten
 
 MAX_HEAD_DIM = 256
 """The widest head that the fused kernels take."""
 
 
-def plain_attention(q: Tensor, k: Tensor, v: Tensor, host_bounds: Tensor, scale: float) -> Tensor:
+def plain_attention(
+    q: Tensor, k: Tensor, v: Tensor, keys: Tensor, host_bounds: Tensor, scoring: Scoring
+) -> Tensor:
     """One stock attention call per example."""
-    lengths = _lengths(host_bounds)
-    repeats = q.shape[1] // k.shape[1]
-    # With grouped keys, CUDA falls back to a kernel that holds every score.
-    k, v = (t.repeat_interleave(repeats, dim=1) for t in (k, v))
-    examples = zip(*(_batched(t, 1).split(lengths, dim=2) for t in (q, k, v)), strict=True)
-    attend = partial(functional.scaled_dot_product_attention, is_causal=True, scale=scale)
-    return torch.cat([_packed(attend(*qkv)) for qkv in examples])
+    if scoring.cap:
+        return fused_attention(q, k, v, keys, host_bounds, host_bounds, scoring)
+
+    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        sizes, window = (q.shape[1], k.shape[1]), scoring.window
+        is_causal = sizes[0] == sizes[1] and not 0 < window < sizes[1]
+        mask = None if is_causal else visible(*sizes, window, q.device)
+        return functional.scaled_dot_product_attention(
+            q[None], k[None], v[None], mask, is_causal=is_causal, scale=scoring.scale
+        )[0]
+
+    k, v = _gathered(keys, k, v)
+    return _joined(attend(*each) for each in _examples(host_bounds, [q], [k, v]))
 
 
 def fused_attention(
-    q: Tensor, k: Tensor, v: Tensor, bounds: Tensor, host_bounds: Tensor, scale: float
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    keys: Tensor,
+    bounds: Tensor,
+    host_bounds: Tensor,
+    scoring: Scoring,
 ) -> Tensor:
-    """One GPU kernel for the whole row, in 16 bits."""
+    """One GPU kernel for the whole row, in 16 bits. Under a cap, it runs anywhere."""
     out: Tensor = _Attention.apply(
-        q.contiguous(), k.contiguous(), v.contiguous(), bounds, host_bounds, scale
+        q.contiguous(), k.contiguous(), v.contiguous(), keys, bounds, host_bounds, *scoring
     )
     return out
 
 
 def stand_in_bounds(host_bounds: Tensor) -> tuple[int, ...]:
-    """Host bounds under which the launch suits this row and many like it.
+    """For a row with no shared tokens, host bounds under which the launch suits many like it.
 
     The kernel for unequal examples reads their bounds on the GPU, where empty ones may be added.
     It needs only their count, and a length that none of them exceeds.
     """
-    lengths = _lengths(host_bounds)
+    lengths, _ = _lengths(host_bounds)
     if min(lengths) == max(lengths):
-        return tuple(host_bounds.tolist())
+        return tuple(host_bounds[0].tolist())
     count = 16
     while count < len(lengths):
         count *= 2
     return (0,) + (sum(lengths),) * count
 
 
-def _lengths(host_bounds: Tensor) -> list[int]:
-    return [stop - start for start, stop in pairwise(host_bounds.tolist())]
+def _lengths(host_bounds: Tensor) -> list[list[int]]:
+    """Of each example's queries, and of its keys."""
+    return [[stop - start for start, stop in pairwise(line)] for line in host_bounds.tolist()]
+
+
+def _gathered(keys: Tensor, *tensors: Tensor) -> list[Tensor]:
+    return [t if len(keys) == len(t) else t.index_select(0, keys) for t in tensors]
+
+
+def _scattered(keys: Tensor, like: Tensor, grad: Tensor) -> Tensor:
+    """`_gathered`'s gradient. Many examples may add to one token, so they do it in float32."""
+    if len(keys) != len(like):
+        grad = torch.zeros_like(like, dtype=torch.float32).index_add_(0, keys, grad.float())
+    return grad.to(like.dtype).contiguous()
+
+
+def _examples(host_bounds: Tensor, queries: list[Tensor], keys: list[Tensor]) -> Iterator[Any]:
+    """Each example's share of all these, as (heads, tokens, dim)."""
+    # With grouped keys, CUDA falls back to a kernel that holds every score.
+    keys = [t.repeat_interleave(queries[0].shape[1] // t.shape[1], dim=1) for t in keys]
+    sides = zip((queries, keys), _lengths(host_bounds), strict=True)
+    split = (t.transpose(0, 1).split(lengths, dim=1) for side, lengths in sides for t in side)
+    return zip(*split, strict=True)
+
+
+def _joined(examples: Any) -> Tensor:
+    return torch.cat([each.transpose(0, 1) for each in examples])
 
 
 def _batched(packed: Tensor, num_examples: int) -> Tensor:
@@ -67,32 +113,42 @@ def _packed(batched: Tensor) -> Tensor:
     return batched.transpose(1, 2).flatten(0, 1).contiguous()
 
 
-def _suits_cudnn(q: Tensor, lengths: list[int]) -> bool:
+def _suits_cudnn(q: Tensor, lengths: list[int], window: int) -> bool:
     # cuDNN is the faster one on Hopper, but it takes equal lengths only and builds a plan for each
     # shape. Round lengths are those of windows and cut examples, which come again and again.
     return (
         min(lengths) == max(lengths)
         and lengths[0] % 256 == 0
+        and not 0 < window < lengths[0]
         and q.shape[2] in (64, 128)
         and torch.cuda.get_device_capability(q.device)[0] == 9
         and torch.backends.cuda.cudnn_sdp_enabled()
     )
 
 
+def _flash_settings(scoring: Scoring) -> dict[str, Any]:
+    window = {"window_size_left": scoring.window - 1, "window_size_right": 0}
+    return {"scale": scoring.scale} | (window if scoring.window else {})
+
+
 def _forward(
-    q: Tensor, k: Tensor, v: Tensor, bounds: Tensor, host_bounds: Tensor, scale: float
+    q: Tensor, k: Tensor, v: Tensor, keys: Tensor, bounds: Tensor, host_bounds: Tensor, *how: Any
 ) -> tuple[Tensor, Tensor]:
     """The output, and the log-sum-exps in whichever order the kernel keeps them."""
-    lengths = _lengths(host_bounds)
-    if _suits_cudnn(q, lengths):
-        qkv = (_batched(t, len(lengths)) for t in (q, k, v))
+    scoring, (own, whole) = Scoring(*how), _lengths(host_bounds)
+    k, v = _gathered(keys, k, v)
+    if scoring.cap:
+        examples = _examples(host_bounds, [q], [k, v])
+        out = _joined(capped_attention.forward(*each, scoring) for each in examples)  # type: ignore[call-arg]
+        return out, _forward_shapes(q)[1]
+    if _suits_cudnn(q, own + whole, scoring.window):
+        qkv = (_batched(t, len(own)) for t in (q, k, v))
         out, lse, *_ = aten._scaled_dot_product_cudnn_attention(
-            *qkv, None, True, 0.0, True, scale=scale
+            *qkv, None, True, 0.0, True, scale=scoring.scale
         )
         return _packed(out), lse.view(q.shape[1], -1)
-    longest = max(lengths)
     out, lse, *_ = aten._flash_attention_forward(
-        q, k, v, bounds, bounds, longest, longest, 0.0, True, False, scale=scale
+        q, k, v, *bounds, max(own), max(whole), 0.0, True, False, **_flash_settings(scoring)
     )
     return out, lse
 
@@ -104,44 +160,51 @@ def _backward(
     v: Tensor,
     out: Tensor,
     lse: Tensor,
+    keys: Tensor,
     bounds: Tensor,
     host_bounds: Tensor,
-    scale: float,
+    *how: Any,
 ) -> tuple[Tensor, ...]:
-    lengths = _lengths(host_bounds)
-    longest = max(lengths)
+    scoring, (own, whole), like = Scoring(*how), _lengths(host_bounds), k
+    k, v = _gathered(keys, k, v)
     no_seed = torch.empty(2, dtype=torch.int64, device=q.device)  # read only under dropout
-    if _suits_cudnn(q, lengths):
-        grads = aten._scaled_dot_product_cudnn_attention_backward(
-            *(_batched(t, len(lengths)) for t in (grad, q, k, v, out)),
-            lse.view(len(lengths), -1, longest, 1), no_seed[0], no_seed[1], None, None, None,
-            longest, longest, 0.0, True, scale=scale,
+    if scoring.cap:
+        examples = _examples(host_bounds, [grad, q], [k, v])
+        each = (capped_attention.backward(*example, scoring) for example in examples)  # type: ignore[call-arg]
+        grad_q, *others = map(_joined, zip(*each, strict=True))
+        grads = [grad_q.to(q.dtype), *(g.unflatten(1, (k.shape[1], -1)).sum(2) for g in others)]
+    elif _suits_cudnn(q, own + whole, scoring.window):
+        batched = aten._scaled_dot_product_cudnn_attention_backward(
+            *(_batched(t, len(own)) for t in (grad, q, k, v, out)),
+            lse.view(len(own), -1, own[0], 1), no_seed[0], no_seed[1], None, None, None,
+            own[0], own[0], 0.0, True, scale=scoring.scale,
         )  # fmt: skip
-        return tuple(_packed(g) for g in grads)
-    grads = aten._flash_attention_backward(
-        grad, q, k, v, out, lse, bounds, bounds, longest, longest, 0.0, True,
-        no_seed.view(torch.uint64), no_seed[0], scale=scale,
-    )  # fmt: skip
-    return tuple(grads)
+        grads = list(map(_packed, batched))
+    else:
+        grads = aten._flash_attention_backward(
+            grad, q, k, v, out, lse, *bounds, max(own), max(whole), 0.0, True,
+            no_seed.view(torch.uint64), no_seed[0], **_flash_settings(scoring),
+        )  # fmt: skip
+    return grads[0], _scattered(keys, like, grads[1]), _scattered(keys, like, grads[2])
+
+
+def _forward_shapes(q: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    return torch.empty_like(q), q.new_empty(q.shape[1], q.shape[0], dtype=torch.float32)
 
 
 # Opaque operators: the choice of kernel follows the data, and must not recompile the layer.
+_SHARED = "Tensor keys, Tensor bounds, Tensor host_bounds, float scale, int window, float cap"
 torch.library.define(
-    "stagetune::attention",
-    "(Tensor q, Tensor k, Tensor v, Tensor bounds, Tensor host_bounds, float scale)"
-    " -> (Tensor, Tensor)",
+    "stagetune::attention", f"(Tensor q, Tensor k, Tensor v, {_SHARED}) -> (Tensor, Tensor)"
 )
 torch.library.define(
     "stagetune::attention_backward",
-    "(Tensor grad, Tensor q, Tensor k, Tensor v, Tensor out, Tensor lse, Tensor bounds,"
-    " Tensor host_bounds, float scale) -> (Tensor, Tensor, Tensor)",
+    f"(Tensor grad, Tensor q, Tensor k, Tensor v, Tensor out, Tensor lse, {_SHARED})"
+    " -> (Tensor, Tensor, Tensor)",
 )
-torch.library.impl("stagetune::attention", "cuda", _forward)
-torch.library.impl("stagetune::attention_backward", "cuda", _backward)
-torch.library.register_fake(
-    "stagetune::attention",
-    lambda q, *_: (torch.empty_like(q), q.new_empty(q.shape[1], q.shape[0], dtype=torch.float32)),
-)
+torch.library.impl("stagetune::attention", ("cpu", "cuda"), _forward)
+torch.library.impl("stagetune::attention_backward", ("cpu", "cuda"), _backward)
+torch.library.register_fake("stagetune::attention", _forward_shapes)
 torch.library.register_fake(
     "stagetune::attention_backward",
     lambda grad, q, k, v, *_: tuple(torch.empty_like(t) for t in (q, k, v)),
@@ -153,14 +216,23 @@ attention_backward = torch.ops.stagetune.attention_backward.default
 class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, q: Tensor, k: Tensor, v: Tensor, bounds: Tensor, host_bounds: Tensor, scale: float
+        ctx: Any,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        keys: Tensor,
+        bounds: Tensor,
+        host_bounds: Tensor,
+        scale: float,
+        window: int,
+        cap: float,
     ) -> Any:
-        out, lse = attention(q, k, v, bounds, host_bounds, scale)
-        ctx.save_for_backward(q, k, v, out, lse, bounds, host_bounds)
-        ctx.scale = scale
+        out, lse = attention(q, k, v, keys, bounds, host_bounds, scale, window, cap)
+        ctx.save_for_backward(q, k, v, out, lse, keys, bounds, host_bounds)
+        ctx.scoring = scale, window, cap
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        grads = attention_backward(grad.contiguous(), *ctx.saved_tensors, ctx.scale)
-        return (*grads, None, None, None)
+        grads = attention_backward(grad.contiguous(), *ctx.saved_tensors, *ctx.scoring)
+        return (*grads, None, None, None, None, None, None)

@@ -6,6 +6,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface
 
 from ..kernels.attention import fused_attention, plain_attention
+from ..kernels.capped_attention import Scoring
 
 ATTENTION = "stagetune_packed"
 
@@ -18,15 +19,19 @@ def _packed_attention(
     attention_mask: None,
     *,
     scaling: float,
+    keys: Tensor,
     bounds: Tensor,
     host_bounds: Tensor,
     fused: bool,
+    sliding_window: int | None = None,
+    softcap: float | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
     q, k, v = (t.squeeze(0).transpose(0, 1) for t in (query, key, value))  # (tokens, heads, dim)
+    scoring = Scoring(scaling, sliding_window or 0, softcap or 0.0)
     if fused:
-        return fused_attention(q, k, v, bounds, host_bounds, scaling)[None], None
-    return plain_attention(q, k, v, host_bounds, scaling)[None], None
+        return fused_attention(q, k, v, keys, bounds, host_bounds, scoring)[None], None
+    return plain_attention(q, k, v, keys, host_bounds, scoring)[None], None
 
 
 AttentionInterface.register(ATTENTION, _packed_attention)

@@ -26,6 +26,7 @@ def _call(
     rotary_table: Tensor,
     positions: Tensor,
     dropout_keys: Tensor,
+    keys: Tensor,
     bounds: Tensor,
     host_bounds: Tensor,
 ) -> Any:
@@ -36,6 +37,7 @@ def _call(
         hidden,
         attention_mask=None,
         position_embeddings=(cos, sin),
+        keys=keys,
         bounds=bounds,
         host_bounds=host_bounds,
         fused=fused,
@@ -106,12 +108,12 @@ def run_layer(
     layer: nn.Module, hidden: Tensor, rotary_table: Tensor, row: Row, fast: bool, recompute: bool
 ) -> Any:
     """The layer's output for `hidden`, (1, tokens, width)."""
-    integers = (row.positions, row.dropout_keys, row.bounds, row.host_bounds)
+    integers = (row.positions, row.dropout_keys, row.keys, row.bounds, row.host_bounds)
     if fast:
         # One graph serves every row length and every number of examples.
         torch._dynamo.mark_dynamic(hidden, 1)
         for tensor in integers:
-            torch._dynamo.mark_dynamic(tensor, 0)
+            torch._dynamo.mark_dynamic(tensor, tensor.dim() - 1)
         return _compiled()(recompute, layer, hidden, rotary_table, *integers)
     call: Any = partial(checkpoint, _call, use_reentrant=False) if recompute else _call
     return call(False, layer, hidden, rotary_table, *integers)

@@ -86,7 +86,8 @@ class Replayed(nn.Module):
             positions=row.positions.clone(),
             dropout_keys=row.dropout_keys.clone(),
             bounds=_filled(row.bounds, shape),
-            host_bounds=torch.tensor(shape, dtype=torch.int32),
+            keys=row.keys.clone(),
+            host_bounds=torch.tensor([shape, shape], dtype=torch.int32),
         )
         if shape not in self._warm:
             self._warm_up(hidden, row)
@@ -145,4 +146,4 @@ class _Replay(torch.autograd.Function):
 
 def _filled(bounds: Tensor, shape: Shape) -> Tensor:
     """Empty examples at the row's end bring the bounds to the graph's count."""
-    return functional.pad(bounds, (0, len(shape) - len(bounds)), value=shape[-1])
+    return functional.pad(bounds, (0, len(shape) - bounds.shape[1]), value=shape[-1])

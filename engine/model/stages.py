@@ -1,13 +1,14 @@
 """The model as tuple-in, tuple-out pipeline layers.
 
 Each layer takes `(x, *row)`, where x is token ids or the hidden state, (1, tokens, ...), and the
-row is integers. The last one returns the row's summed loss.
+row is integers. The last one returns each sequence's summed loss.
 """
 
 from collections.abc import Iterable
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from ..kernels.attention import MAX_HEAD_DIM
 from ..kernels.head import Projection, head_losses
@@ -78,22 +79,29 @@ class Head(nn.Module):
         hidden, row = inputs[0], Row(*inputs[1:])
         chosen = run_norm(self.norm, hidden, row.supervised, self.fast)
         head = Projection(self.weight, on_host=self.offloaded)
-        return head_losses(chosen, head, row.targets).sum()
+        losses = head_losses(chosen, head, row.targets).index_select(0, row.picks)
+        # In float64, where a difference of running sums loses nothing.
+        running = functional.pad(losses.double().cumsum(0), (1, 0))
+        return running.index_select(0, row.pick_bounds).diff()
 
 
 def run_layers(layers: Iterable[nn.Module], x: Tensor, row: Row) -> Tensor:
-    """The hidden state after these layers, or after the head, the summed loss."""
+    """The hidden state after these layers, or after the head, each sequence's loss."""
     outputs: tuple[Tensor, ...] | Tensor = (x, *row)
     for layer in layers:
         outputs = layer(outputs)
     return outputs[0] if isinstance(outputs, tuple) else outputs
 
 
-def adapter_parameters(module: nn.Module) -> dict[str, nn.Parameter]:
-    """The adapter matrices inside `module`, under peft's names."""
+def adapter_slots(module: nn.Module) -> dict[str, tuple[nn.Module, str]]:
+    """Under peft's name for each trained tensor inside `module`, its owner and its attribute."""
     return {
-        tensor_name(lora.path, matrix): parameter
+        tensor_name(lora.path, matrix): (lora, matrix.lower())
         for lora in module.modules()
         if isinstance(lora, Lora)
-        for matrix, parameter in (("A", lora.a), ("B", lora.b))
+        for matrix in "AB"
     }
+
+
+def adapter_parameters(module: nn.Module) -> dict[str, nn.Parameter]:
+    return {name: getattr(*slot) for name, slot in adapter_slots(module).items()}

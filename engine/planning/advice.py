@@ -28,9 +28,12 @@ def why_not_fit(plan: Plan, workload: Workload, profile: Profile, request: Reque
         return problem.fits(counts)
 
     def cut(length: int) -> Workload:
+        length *= 1 + workload.paired
         heaviest = tuple(min(each, length) for each in workload.heaviest)
         shortest = min(workload.shortest, length)
-        return replace(workload, heaviest=heaviest, longest=length, shortest=shortest)
+        return replace(
+            workload, heaviest=heaviest, longest=length, shortest=shortest, prefixes=None
+        )
 
     cures = []
     free = Request(allowance=Allowance(request.allowance.most))
@@ -44,7 +47,7 @@ def why_not_fit(plan: Plan, workload: Workload, profile: Profile, request: Reque
     )
     if model.layer_bytes > 1.1 * nf4.layer_bytes and fits(replace(workload, model=nf4)):
         cures.append("quantization nf4")
-    halves = (2**power for power in range((workload.longest - 1).bit_length() - 1, 5, -1))
+    halves = (2**power for power in range((workload.longest_sequence - 1).bit_length() - 1, 5, -1))
     if length := next((length for length in halves if fits(cut(length))), None):
         cures.append(f"max_length {length}")
     lean = replace(model, optimizer_bytes=OPTIMIZER_BYTES["adamw_8bit"])

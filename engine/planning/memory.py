@@ -35,7 +35,8 @@ class Chunk(NamedTuple):
 class Footprint:
     """Sizes for rows of `tokens` tokens, on the compiled path or the plain one."""
 
-    def __init__(self, model: ModelShape, tokens: int, fast: bool) -> None:
+    def __init__(self, model: ModelShape, tokens: int, fast: bool, keys: int = 0) -> None:
+        """Where examples share tokens, `keys` is how many they have unshared."""
         self.model = model
         value = model.value_bytes
         hidden, mlp, query, key = (
@@ -59,11 +60,14 @@ class Footprint:
         if fast:  # the input, and the outputs of matmuls and attention
             self.kept = self.least + hidden + 2 * query + 2 * key + 2 * mlp + query // 32
             self.workspace = max(3 * mlp, expanded + mlp + hidden) + hidden + dropped
+            self.workspace = max(self.workspace, 12 * keys * model.key_width + 6 * query)
             self.head_kept = 2 * hidden
             self.head_workspace = max(logits * value + hidden, 2 * hidden)
         else:
             self.kept = 2 * hidden32 + 2 * hidden + 5 * query + 4 * mlp + dropped * 3 // 2
             self.workspace = 4 * mlp + 3 * expanded // 2 + hidden + 6 * mlp * model.dropout
+            self.kept += 2 * max(0, keys - tokens) * model.query_width * value
+            self.workspace += 2 * keys * model.query_width * value
             logits *= value if value == 4 else value + 4
             self.head_kept = hidden32 + hidden
             self.head_workspace = max(logits + 2 * hidden, 4 * hidden32 + hidden)

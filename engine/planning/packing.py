@@ -1,8 +1,24 @@
 """Cuts a step's examples into rows of about equal cost."""
 
 import heapq
+from bisect import bisect_left
 from collections.abc import Sequence
 from math import ceil
+from typing import NamedTuple
+
+
+class Prefixes(NamedTuple):
+    """A step's examples, with those that start alike next to each other."""
+
+    lengths: tuple[int, ...]
+    alone: tuple[int, ...]
+    """The tokens that each needs in a row of its own. The sides of a pair share their prompt."""
+    common: tuple[int, ...]
+    """How many it starts with that the one before it starts with too."""
+
+    def tokens(self, row: Sequence[int]) -> int:
+        """The most that these neighbours need together."""
+        return sum(self.alone[i] for i in row) - sum(self.common[i] for i in row[1:])
 
 
 def pack(
@@ -33,6 +49,31 @@ def pack(
         count = len(rows)  # the rows opened late are light: deal again with them from the start
         rows = deal(count)
     ranked = [row for _, _, row in sorted(rows, reverse=True)]
+    return [ranked[replica::num_replicas] for replica in range(num_replicas)]
+
+
+def pack_shared(
+    prefixes: Prefixes, row_tokens: int, most_keys: int, num_replicas: int
+) -> list[list[list[int]]]:
+    """Like `pack`, but rows are runs of neighbours, as even as runs can be.
+
+    Unshared, the examples of a row have at most `most_keys` tokens, unless there is only one.
+    """
+
+    def cut(limit: int) -> list[list[int]]:
+        rows: list[list[int]] = []
+        tokens = keys = 0
+        for index, (length, alone, common) in enumerate(zip(*prefixes, strict=True)):
+            tokens, keys = tokens + alone - common, keys + length
+            if not rows or tokens > limit or keys > most_keys:
+                rows.append([])
+                tokens, keys = alone, length
+            rows[-1].append(index)
+        return rows
+
+    count = ceil(len(cut(row_tokens)) / num_replicas) * num_replicas
+    least = bisect_left(range(row_tokens), True, key=lambda limit: len(cut(limit)) <= count)
+    ranked = sorted(cut(least), key=prefixes.tokens, reverse=True)
     return [ranked[replica::num_replicas] for replica in range(num_replicas)]
 
 

@@ -5,20 +5,18 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import accumulate
-from math import ceil
 
 from .memory import Chunk
 from .offload import Allowance, Level, spread
 from .partitioners import minmax, search
-from .problem import Load, Problem, Rows
+from .problem import Load, Problem
 from .profiles import Profile
 from .request import Request
+from .rows import Rows, packings
 from .schedules import Schedule, in_flight
 from .simulator import Span
 from .workload import Workload
 
-MOST_ROW_TOKENS = 16384
-"""Longer rows gain nothing, and take memory."""
 SCREENING_PASSES = 50_000
 """The passes to simulate over all candidate layouts, which bounds the time on large problems."""
 NUM_FINALISTS = 3
@@ -36,6 +34,8 @@ class Plan:
     largest_row: int
     """The most tokens that a row can have, filler included."""
     cuda_graphs: bool
+    most_keys: int
+    """The most tokens that a row's examples may have unshared; 0 if prefixes are not shared."""
     chunks: tuple[Chunk, ...]
     loads: tuple[Load, ...]
     num_micro_batches: int
@@ -114,6 +114,7 @@ def make_plan(workload: Workload, profile: Profile, request: Request) -> Plan:
         problem.rows.target_tokens,
         problem.rows.largest,
         problem.rows.graphs,
+        problem.rows.most_keys,
         tuple(problem.chunks(counts)),
         tuple(problem.loads(counts)),
         len(problem.rows.tokens),
@@ -128,7 +129,8 @@ def make_plan(workload: Workload, profile: Profile, request: Request) -> Plan:
 
 def replay(plan: Plan, workload: Workload, profile: Profile, recompute: str) -> float:
     """The step's seconds under the same layout, with other timings."""
-    rows = Rows(workload, profile, plan.micro_batch_tokens, plan.num_replicas, plan.cuda_graphs)
+    how = plan.num_replicas, plan.cuda_graphs, plan.most_keys > 0
+    rows = Rows(workload, profile, plan.micro_batch_tokens, *how)
     problem = Problem(workload, profile, plan.schedule, rows, recompute, plan.allowance)
     return problem.step_seconds([chunk.num_layers for chunk in plan.chunks])
 
@@ -138,9 +140,8 @@ Candidate = tuple[Problem, tuple[int, ...]]
 
 def closest_fit(workload: Workload, profile: Profile, request: Request) -> Candidate:
     """Any layout that fits, found quickly; or else the one that overflows its cards least."""
-    tokens = request.micro_batch_tokens or _row_sizes(workload)[0]
     missed = []
-    for problem in _problems(workload, profile, request, [tokens]):
+    for problem in _problems(workload, profile, request, True):
         counts = _partition(problem, request)
         if problem.fits(counts):
             return problem, counts
@@ -165,10 +166,9 @@ def _least_offload(
 
 def _screen(workload: Workload, profile: Profile, request: Request) -> list[Candidate]:
     """The best few layouts. Two bounds, each cheaper than the next step, spare most of the work."""
-    sizes = [request.micro_batch_tokens] if request.micro_batch_tokens else _row_sizes(workload)
     bounded: list[tuple[float, Candidate]] = []
     cutoff = float("inf")
-    for problem in sorted(_problems(workload, profile, request, sizes), key=_ideal_seconds):
+    for problem in sorted(_problems(workload, profile, request, False), key=_ideal_seconds):
         if _ideal_seconds(problem) > cutoff:
             break
         room = sum(cards[0].memory_bytes - cards[0].context_bytes for cards in problem.cards)
@@ -218,52 +218,14 @@ def _partition(problem: Problem, request: Request) -> tuple[int, ...]:
     return tuple((minmax if request.partition is search else request.partition)(problem))
 
 
-def _row_sizes(workload: Workload) -> list[int]:
-    """From one example a row up to the whole step, in strides of about 1.4."""
-    sizes = sorted(base << shift for base in (16, 24) for shift in range(11))
-    least = max((size for size in sizes if size <= workload.shortest), default=16)
-    most = min(MOST_ROW_TOKENS, 1.5 * sum(workload.heaviest))
-    if workload.shortest == workload.longest:
-        whole = {
-            max(1, size // workload.shortest) * workload.shortest for size in sizes if size <= most
-        }
-        return sorted(whole | {workload.shortest})
-    return [size for size in sizes if least <= size <= most] or [least]
-
-
-def _tightened(row_tokens: int, step_tokens: int, replicas: int) -> int:
-    """The size that the heaviest step's rows would have. Room beyond it would only take memory."""
-    count = replicas * ceil(step_tokens / row_tokens / replicas)
-    return min(row_tokens, 16 * ceil(1.02 * step_tokens / count / 16))
-
-
-def _packings(
-    workload: Workload, profile: Profile, request: Request, sizes: list[int], replicas: int
-) -> Iterator[Rows]:
-    """The ways to cut a step, and with CUDA graphs as well where the host would lag."""
-    wanted = request.cuda_graphs if all(card.fast for card in profile.cards) else "none"
-    if not request.micro_batch_tokens and workload.shortest < workload.longest:
-        sizes = [_tightened(size, sum(workload.heaviest), replicas) for size in sizes]
-    each = [Rows(workload, profile, size, replicas, False) for size in reversed(sizes)]
-    # Of the sizes that cut the typical step alike, the smallest takes the least memory.
-    for rows in {tuple(rows.tokens): rows for rows in each}.values():
-        if wanted != "full":
-            yield rows
-        lags = any(
-            t.at(t.forward, rows.tokens[0]) < t.launch[0]
-            for t in (c.timings for c in profile.cards)
-        )
-        if wanted == "full" or (wanted == "auto" and lags):
-            yield Rows(workload, profile, rows.target_tokens, replicas, True)
-
-
 def _problems(
-    workload: Workload, profile: Profile, request: Request, sizes: list[int]
+    workload: Workload, profile: Profile, request: Request, leanest_only: bool
 ) -> Iterator[Problem]:
     packed: dict[int, list[Rows]] = {}
+    settings = request.micro_batch_tokens, request.cuda_graphs, leanest_only
     for schedule in request.schedules(profile.cards):
         replicas = len(profile.cards) // schedule.num_stages
         if replicas not in packed:
-            packed[replicas] = list(_packings(workload, profile, request, sizes, replicas))
+            packed[replicas] = list(packings(workload, profile, replicas, *settings))
         for rows in packed[replicas]:
             yield Problem(workload, profile, schedule, rows, request.recompute, request.allowance)

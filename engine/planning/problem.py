@@ -2,14 +2,13 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from functools import cache, cached_property, partial
+from functools import cached_property
 from typing import NamedTuple
 
-from ..config import HEAD_CHUNK_TOKENS
 from .memory import Chunk, Footprint
 from .offload import Allowance, Level, Offload, Saving, savings
-from .packing import pack, padded
-from .profiles import Card, Profile, Timings
+from .profiles import Card, Profile
+from .rows import Rows, Seconds
 from .schedules import Pass, Schedule, in_flight, program
 from .simulator import Span, simulate
 from .workload import Workload
@@ -17,69 +16,6 @@ from .workload import Workload
 Counts = Sequence[int]
 """A partition: the number of decoder layers in each chunk, in model order."""
 _RESIDENT = Offload()
-
-
-class Seconds(NamedTuple):
-    """What the parts of the model take over one row, or over several."""
-
-    forward: float
-    backward: float
-    recomputed_backward: float
-    embedding: float
-    head_forward: float
-    head_backward: float
-    layer_copy: float
-    """From host memory, like the next two."""
-    hidden_copy: float
-    head_copy: float
-
-
-class Rows:
-    """The typical step's micro-batches on its busiest replica, and what they cost on each card."""
-
-    def __init__(
-        self, workload: Workload, profile: Profile, tokens: int, num_replicas: int, graphs: bool
-    ) -> None:
-        self.target_tokens, self.num_replicas, self.graphs = tokens, num_replicas, graphs
-        lengths, span = workload.lengths, workload.model.attention_span
-        pad = partial(padded, multiple=profile.row_multiple, bucketed=graphs)
-        rows = pack(lengths, tokens, num_replicas, span)[0]
-        self.tokens = [pad(sum(lengths[i] for i in row)) for row in rows]
-        self.supervised = [sum(workload.supervised[i] for i in row) for row in rows]
-        self.largest = pad(workload.largest_row(tokens))
-        self.most = max(len(rows), len(pack(workload.heaviest, tokens, num_replicas, span)[0]))
-        # A lighter step may pack into one row more, for which graphs would need a slot.
-        self.most += graphs and workload.shortest < workload.longest
-        self.most_full = (sum(workload.heaviest) + self.most * profile.row_multiple) / self.largest
-        """How many rows of the largest size a step's tokens would fill."""
-        self._model = workload.model
-        self._seconds: dict[tuple[Timings, bool], tuple[list[Seconds], Seconds]] = {}
-
-    def seconds(self, t: Timings, alone: bool) -> tuple[list[Seconds], Seconds]:
-        """For each row, and for all together."""
-        if (t, alone) not in self._seconds:
-            curves = (t.forward, t.backward, t.recomputed_backward)
-            layer = list(zip(curves, (0, 0, 0) if self.graphs else t.launch, strict=True))
-
-            @cache
-            def of_row(tokens: int, supervised: int) -> Seconds:
-                passes = [max(t.at(curve, tokens), launch) for curve, launch in layer]
-                passes += [t.at(t.embedding, tokens)]
-                passes += [t.at(curve, supervised) for curve in (t.head_forward, t.head_backward)]
-                copies = [
-                    size / t.host_bytes_per_second for size in self._copies(tokens, supervised)
-                ]
-                return Seconds(*(each * t.alone**alone for each in passes), *copies)
-
-            each = list(map(of_row, self.tokens, self.supervised))
-            self._seconds[t, alone] = each, Seconds(*map(sum, zip(*each, strict=True)))
-        return self._seconds[t, alone]
-
-    def _copies(self, tokens: int, supervised: int) -> tuple[int, int, int]:
-        """Bytes. An offloaded head comes over twice for each chunk of tokens."""
-        model = self._model
-        head = 2 * -(-supervised // HEAD_CHUNK_TOKENS) * model.table_bytes
-        return model.layer_bytes, tokens * model.hidden * model.value_bytes, head
 
 
 class Load(NamedTuple):
@@ -117,7 +53,7 @@ class Problem:
     ) -> None:
         self.model, self.link = workload.model, profile.link
         self.schedule, self.rows, self.recompute = schedule, rows, recompute
-        self.allowance = allowance
+        self.allowance, self._paired = allowance, workload.paired
         self.num_layers = workload.model.num_layers
         self.num_stages, self.num_chunks = schedule.num_stages, len(schedule.placement)
         width = rows.num_replicas
@@ -173,7 +109,7 @@ class Problem:
         total = self._seconds[self.schedule.placement[-1]][1]
         return total.head_forward + total.head_backward
 
-    def simulate(self, counts: Counts) -> list[Span]:
+    def simulate(self, counts: Counts, forward_only: bool = False) -> list[Span]:
         """The passes and transfers of the typical step."""
         table = [
             [_pass_seconds(chunk, row) for row in self._seconds[stage][0]]
@@ -185,13 +121,14 @@ class Problem:
         def compute_seconds(work: Pass) -> float:
             return table[work.chunk][work.micro_batch][work.backward]
 
-        instructions = program(self.schedule, len(transfers))
+        instructions = program(self.schedule, len(transfers), self.num_chunks * forward_only)
         return simulate(instructions, compute_seconds, lambda work: transfers[work.micro_batch])
 
     def step_seconds(self, counts: Counts) -> float:
-        """The simulated step, with the gradients' reduction and the optimizer."""
+        """The simulated step, with a pair's reference pass, the reduction and the optimizer."""
         if (key := tuple(counts)) not in self._steps:
-            self._steps[key] = max(span.end for span in self.simulate(key))
+            rounds = (self.simulate(key, only) for only in (False, True)[: 1 + self._paired])
+            self._steps[key] = sum(max(span.end for span in spans) for spans in rounds)
         return self._steps[key] + self._update_seconds(key)
 
     def least_seconds(self, counts: Counts) -> float:
@@ -226,7 +163,9 @@ class Problem:
         return [
             (
                 min(cards, key=lambda card: card.memory_bytes - card.context_bytes),
-                Footprint(self.model, self.rows.largest, all(card.fast for card in cards)),
+                Footprint(
+                    self.model, self.rows.largest, all(c.fast for c in cards), self.rows.most_keys
+                ),
                 moments,
             )
             for cards, moments in zip(

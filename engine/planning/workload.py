@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from math import log2
 
+from .packing import Prefixes
+
 OPTIMIZER_BYTES = {"adamw": 8, "adamw_8bit": 2.04, "sgd": 0}
 
 
@@ -74,6 +76,10 @@ class Workload:
     """The lengths in the run's step with the most tokens. Memory must hold this one."""
     longest: int
     shortest: int
+    prefixes: Prefixes | None = None
+    """Of the typical step, if its examples may share tokens."""
+    paired: bool = False
+    """Whether each example is two sequences, which also pass through the starting model."""
 
     @classmethod
     def of_full_rows(cls, model: ModelShape, batch_size: int, length: int) -> "Workload":
@@ -81,17 +87,22 @@ class Workload:
         return cls(model, lengths, (length - 1,) * batch_size, lengths, length, length)
 
     @property
+    def longest_sequence(self) -> int:
+        """Or of pairs, the mean of the longest one's two."""
+        return self.longest // (1 + self.paired)
+
+    @property
     def example_tokens(self) -> int:
         """The example length at which layers are timed: that of the average token's example."""
         if self.shortest == self.longest:
-            return self.shortest
-        mean = sum(length**2 for length in self.lengths) / sum(self.lengths)
+            return self.longest_sequence
+        mean = sum(length**2 for length in self.lengths) / sum(self.lengths) / (1 + self.paired)
         # Coarse, so that similar data shares a measurement; and never a round length, which
         # would take the attention kernel that only equal examples get.
-        return min(round(2 ** (round(2 * log2(mean)) / 2)) + 1, self.longest - 1)
+        return min(round(2 ** (round(2 * log2(mean)) / 2)) + 1, max(1, self.longest_sequence - 1))
 
-    def largest_row(self, row_tokens: int) -> int:
+    def largest_row(self, row_tokens: int, shared: bool = False) -> int:
         """The most tokens that packing to `row_tokens` can put in one row."""
-        if self.shortest == self.longest:
+        if self.shortest == self.longest and not shared:
             row_tokens -= row_tokens % self.longest
         return max(self.longest, min(row_tokens, sum(self.heaviest)))

@@ -47,6 +47,7 @@ class PlanReport:
             "partition": [chunk.num_layers for chunk in plan.chunks],
             "micro_batch_tokens": plan.micro_batch_tokens,
             "cuda_graphs": plan.cuda_graphs,
+            "share_prefixes": plan.most_keys > 0,
             "num_micro_batches": plan.num_micro_batches,
             "timings": "measured" if self.profile.measured else "catalogue",
             "step_seconds": plan.step_seconds,
@@ -65,13 +66,14 @@ class PlanReport:
             f"{facts['num_weights']:,} weights train "
             f"({facts['num_trainable'] / facts['num_weights']:.2%})"
         )
-        per_step = f"{_count(facts['batch_size'], 'example')} per step"
+        noun = "preference pair" if facts["objective"] == "dpo" else "example"
+        per_step = f"{_count(facts['batch_size'], noun)} per step"
         if "num_examples" in facts:
             console.print(
-                f"{_count(facts['num_examples'], 'example')}, and "
+                f"{_count(facts['num_examples'], noun)}, and "
                 f"{facts['num_validation_examples']:,} for validation; "
                 f"{_count(facts['num_cut_rows'], 'row')} cut at max_length, "
-                f"{facts['num_dropped_rows']:,} dropped with nothing supervised\n"
+                f"{facts['num_dropped_rows']:,} dropped with nothing to learn from\n"
                 f"{per_step}, {_count(facts['num_steps'], 'step')}, "
                 f"{_count(round(facts['num_epochs'], 2), 'epoch')}"
             )
@@ -82,7 +84,8 @@ class PlanReport:
             f"{_count(plan.num_replicas, 'replica')}, schedule {plan.schedule.name}; "
             f"about {_count(plan.num_micro_batches, 'micro-batch', 'es')} a step, "
             f"of up to {plan.micro_batch_tokens:,} tokens"
-            f"{', replayed from CUDA graphs' * plan.cuda_graphs}\n"
+            f"{', replayed from CUDA graphs' * plan.cuda_graphs}"
+            f"{', with shared prefixes computed once' * (plan.most_keys > 0)}\n"
         )
         console.print(self._layout_table())
         if plan.fits:

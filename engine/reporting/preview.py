@@ -12,14 +12,14 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def show_example(
-    console: Console, number: int, input_ids: list[int], labels: list[int], tokenizer: Any | None
+    console: Console, title: str, input_ids: list[int], labels: list[int], tokenizer: Any | None
 ) -> None:
     """Supervised stretches are green; where there is no colour, they stand in double brackets."""
     supervised = [index > 0 and label >= 0 for index, label in enumerate(labels)]
     coloured = console.color_system is not None and not console.no_color
     legend = "green" if coloured else "in [[ ]]"
     console.print(
-        f"Example {number}: {len(input_ids):,} tokens, {sum(supervised):,} supervised ({legend})",
+        f"{title}: {len(input_ids):,} tokens, {sum(supervised):,} supervised ({legend})",
         style="bold",
     )
     line = Text()
@@ -42,5 +42,5 @@ def show_summary(
         f"{supervised.sum() / lengths.sum():.0%} are supervised\n"
         f"Lengths: least {least:,}, median {median:,}, 95th percentile {high:,}, most {most:,}\n"
         f"Rows cut at max_length: {num_cut:,}\n"
-        f"Rows dropped with nothing supervised: {num_dropped:,}"
+        f"Rows dropped with nothing to learn from: {num_dropped:,}"
     )

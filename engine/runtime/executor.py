@@ -1,7 +1,7 @@
 """Runs a stage's instructions, whichever schedule wrote them."""
 
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +18,9 @@ from ..planning.simulator import Span
 from .meter import Meter
 from .transfers import NoNeighbours, Transfers
 
+Objective = Callable[[int, Tensor], Tensor]
+"""From a micro-batch's number and the loss of each of its sequences to one number."""
+
 
 def to_device(batch: MicroBatch, device: torch.device) -> tuple[Tensor, Row]:
     """The token ids and their row. Copies from pinned memory do not make the host wait."""
@@ -28,7 +31,7 @@ def to_device(batch: MicroBatch, device: torch.device) -> tuple[Tensor, Row]:
             tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
         )
 
-    tensors = {name: upload(array) for name, array in batch._asdict().items()}
+    tensors = {name: upload(array) for name, array in batch._asdict().items() if name != "examples"}
     return tensors.pop("input_ids"), Row(host_bounds=torch.from_numpy(batch.bounds), **tensors)
 
 
@@ -54,8 +57,9 @@ class Executor:
         batches: Sequence[MicroBatch],
         transfers: Transfers | NoNeighbours,
         loss_scale: float | None,
+        objective: Objective = lambda _, losses: losses.sum(),
     ) -> Tensor:
-        """The summed loss on the stage that holds the head, and 0 on the others.
+        """The summed objective on the stage that holds the head, and 0 on the others.
 
         With a `loss_scale`, the gradient of that multiple of the sum is added to the adapters'.
         """
@@ -63,7 +67,7 @@ class Executor:
         num_frozen = len(schedule.placement) if loss_scale is None else self.num_frozen_chunks
         self._marks, self._origin = [], meter.mark()
 
-        total = torch.zeros((), device=self.device)
+        total = torch.zeros((), dtype=torch.float64, device=self.device)
         rows = [to_device(batch, self.device) for batch in batches]
         inputs: dict[Pass, Tensor] = {Pass(m, 0, False): ids for m, (ids, _) in enumerate(rows)}
         graphs: dict[tuple[int, int], tuple[Tensor, Tensor]] = {}
@@ -78,6 +82,8 @@ class Executor:
             leaf = value.detach().requires_grad_(chunk > num_frozen)
             with torch.set_grad_enabled(chunk >= num_frozen):
                 output = run_layers(self.chunks[chunk], leaf, rows[micro_batch][1])
+                if chunk == len(schedule.placement) - 1:
+                    output = objective(micro_batch, output)
             if chunk >= num_frozen:
                 graphs[micro_batch, chunk] = leaf, output
             if chunk < len(schedule.placement) - 1:

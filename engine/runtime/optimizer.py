@@ -81,22 +81,22 @@ class Updater:
         self.loss_scale = 1.0
         """Multiplies the summed loss, whose gradients are already far larger than a mean's."""
 
-    def reduce(self, step: int, loss_sum: Tensor, num_supervised: int) -> Update:
-        """Changes no weight. `num_supervised` counts the whole step's tokens, over all replicas."""
+    def reduce(self, step: int, loss_sum: Tensor, weight: int) -> Update:
+        """Changes no weight. `weight` counts the step's tokens or pairs, over all replicas."""
         engine, options = self._engine, self._options
         engine.average_gradients()
         gradients = self._gradients()
         squares = nn.utils.get_total_norm(gradients).to(loss_sum.device).square()
         engine.sum_over_replicas(loss_sum)
-        totals = torch.stack([loss_sum, squares])
+        totals = torch.stack([loss_sum, squares.double()])
         engine.sum_over_pipeline(totals)
         loss, squared_norm = totals.tolist()
 
-        factor = engine.dp_world_size / (num_supervised * self.loss_scale)
+        factor = engine.dp_world_size / (weight * self.loss_scale)
         norm, rate = math.sqrt(squared_norm) * factor, learning_rate(options, step, self._num_steps)
         if options.max_grad_norm:
             factor *= min(1, options.max_grad_norm / (norm + 1e-6))
-        return Update(loss / num_supervised, norm, rate, factor)
+        return Update(loss / weight, norm, rate, factor)
 
     def apply(self, update: Update) -> None:
         engine = self._engine

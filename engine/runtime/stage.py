@@ -47,7 +47,8 @@ class Stage:
         """
         largest, count = self._plan.largest_row, self._plan.rows_to_fill(self._index)
         left = range(max(largest, sum(workload.heaviest)), 0, -largest)[:count]
-        rows = [stand_in_row(min(largest, padded(n, 16, False)), workload.longest) for n in left]
+        shape = workload.longest_sequence, self._plan.most_keys
+        rows = [stand_in_row(min(largest, padded(n, 16, False)), *shape) for n in left]
         self.executor.run(rows, NoNeighbours(self.allocate), 1.0)
         for parameter in self.adapter.values():
             parameter.grad = None

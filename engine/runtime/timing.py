@@ -124,7 +124,7 @@ def _time_passes(
         marks.append(meter.mark())
         loss = run_layers([head], last := output.detach().requires_grad_(), row)
         marks.append(meter.mark())
-        loss.backward()
+        loss.sum().backward()
         marks.append(meter.mark())
         output.backward(last.grad)
         return [*marks, meter.mark()]

@@ -2,6 +2,7 @@
 
 import time
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,8 +11,9 @@ from torch import Tensor
 
 from ..config import Options
 from ..data.examples import Examples
-from ..data.micro_batches import MicroBatcher
+from ..data.micro_batches import MicroBatch, MicroBatcher
 from ..data.steps import Steps
+from ..model.objectives import Reference, preference_loss
 from ..planning.profiles import Profile
 from ..planning.simulator import Span, busy_seconds
 from ..reporting.metrics import RankRecord, StepRecord
@@ -41,15 +43,9 @@ class Trainer:
         ranks = list(map(self._engine.grid.stage_to_global, range(plan.schedule.num_stages)))
         self._transfers = Transfers(ranks, stage.allocate)
         self._updater = Updater(self._engine, options, steps.total, profile.model.dtype)
-        self._batcher = MicroBatcher(
-            plan.micro_batch_tokens,
-            profile.row_multiple,
-            plan.cuda_graphs,
-            profile.model.attention_span,
-            plan.num_replicas,
-            self._replica,
-            options.seed,
-        )
+        self._batcher = MicroBatcher.of(plan, profile, self._replica, options.seed)
+        self._reference = Reference(module) if steps.examples.are_pairs else None
+        self._beta = options.beta
         row_tokens = min(plan.micro_batch_tokens, plan.largest_row)  # what memory is planned for
         self._validation_batcher = replace(self._batcher, row_tokens=row_tokens, bucketed=False)
         self.spans: list[Span] = []
@@ -64,8 +60,8 @@ class Trainer:
         self._began = time.perf_counter()
         examples, indices = self._steps.examples, self._steps.indices(step)
         batches = self._batcher.rows(examples, indices, step)
-        loss_sum = self._executor.run(batches, self._transfers, self._updater.loss_scale)
-        return self._updater.reduce(step, loss_sum, int(examples.supervised[indices].sum()))
+        loss_sum = self._run(batches, self._updater.loss_scale)
+        return self._updater.reduce(step, loss_sum, examples.weight(indices))
 
     def apply(self, step: int, update: Update) -> StepRecord:
         self._updater.apply(update)
@@ -86,18 +82,18 @@ class Trainer:
         )
 
     def evaluate(self, examples: Examples) -> float:
-        """The mean loss over all their supervised tokens."""
+        """The mean loss over all their supervised tokens, or over all pairs."""
         total = torch.zeros((), dtype=torch.float64, device=self._world.device)
         stride = 8 * self._steps.batch_size  # long enough to fill the pipeline
         self._engine.module.eval()
         for start in range(0, len(examples), stride):
             indices = np.arange(start, min(start + stride, len(examples)))
             batches = self._validation_batcher.rows(examples, indices, 0)
-            total += self._executor.run(batches, self._transfers, None)
+            total += self._run(batches, None)
         self._engine.module.train()
         self._engine.sum_over_replicas(total)
         self._engine.sum_over_pipeline(total)
-        return total.item() / int(examples.supervised.sum())
+        return total.item() / examples.weight(np.arange(len(examples)))
 
     def scaling(self) -> dict[str, Any]:
         return {
@@ -133,3 +129,12 @@ class Trainer:
         """The first replica's last training step, on rank 0."""
         parts = self._world.collect(self.spans if self._replica == 0 else [])
         return [span for part in parts for span in part]
+
+    def _run(self, batches: list[MicroBatch], loss_scale: float | None) -> Tensor:
+        run = partial(self._executor.run, batches, self._transfers)
+        if not self._reference:
+            return run(loss_scale)
+        references: dict[int, Tensor] = {}
+        with self._reference.in_place():
+            run(None, lambda index, losses: references.setdefault(index, losses).sum())
+        return run(loss_scale, lambda i, losses: preference_loss(losses, references[i], self._beta))

@@ -13,11 +13,10 @@ from typing import Any
 
 import numpy as np
 from safetensors import safe_open
-from safetensors.numpy import save_file
 
 from ..errors import UserError
 from ..model.adapters import CONFIG_FILE, WEIGHTS_FILE
-from .files import whole
+from .files import save_arrays, whole
 
 FORMAT_VERSION = 1
 STATE_FILE, OPTIMIZER_FILE = "state.json", "optimizer.safetensors"
@@ -61,7 +60,7 @@ class Checkpoint:
 
 def write_adapter_weights(file: Path, arrays: dict[str, np.ndarray]) -> None:
     adapter = {name: array for name, array in arrays.items() if STATE_MARK not in name}
-    save_file(adapter, file, metadata={"format": "pt"})
+    save_arrays(file, adapter)
 
 
 def write_checkpoint(
@@ -71,7 +70,7 @@ def write_checkpoint(
         folder.mkdir()
         (folder / CONFIG_FILE).write_text(config, encoding="utf-8")
         write_adapter_weights(folder / WEIGHTS_FILE, arrays)
-        save_file({n: a for n, a in arrays.items() if STATE_MARK in n}, folder / OPTIMIZER_FILE)
+        save_arrays(folder / OPTIMIZER_FILE, {n: a for n, a in arrays.items() if STATE_MARK in n})
         digests = {name: _file_digest(folder / name) for name in (CONFIG_FILE, *_TENSOR_FILES)}
         stored = {"format_version": FORMAT_VERSION, **asdict(state), "files": digests}
         (folder / STATE_FILE).write_text(json.dumps(stored | {"digest": _digest(stored)}, indent=1))

@@ -2,11 +2,13 @@
 
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from safetensors import SafetensorError
+from safetensors.numpy import save_file
 
 from ..errors import UserError, first_line
 
@@ -34,6 +36,14 @@ def whole(path: Path) -> Iterator[Path]:
             sync(path.parent)
         finally:
             remove(partial)
+
+
+def save_arrays(file: Path, arrays: dict[str, Any], save: Callable[..., None] = save_file) -> None:
+    """As safetensors, with the permissions of any other new file; the library's are private."""
+    file.touch()
+    mode = file.stat().st_mode
+    save(arrays, file, metadata={"format": "pt"})
+    file.chmod(mode)
 
 
 def sync(path: Path) -> None:
