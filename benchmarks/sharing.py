@@ -49,7 +49,7 @@ def main() -> None:
             AutoTokenizer.from_pretrained(args.tokenizer).save_pretrained(model)
         files = [write_prefixed_rows(scratch / "400+48.jsonl", 32 * args.steps), *args.data]
         common: dict[str, Any] = {"model_name_or_path": model, "random_weights": True}
-        common |= {"max_steps": args.steps} | ({"max_memory": "20GiB"} if has_gpu else {})
+        common |= {"max_steps": args.steps} | ({"max_memory": "12GiB"} if has_gpu else {})
         runs = [
             common
             | {"dataset_name": file.resolve(), "share_prefixes": on}
@@ -57,7 +57,7 @@ def main() -> None:
             for file, on in product(files, (True, False))
         ]
         if has_gpu:
-            list(in_turn([training(run, 1, 14, args.room > 0) for run in runs], args.room))
+            list(in_turn([training(run, 1, 10, args.room > 0) for run in runs], args.room))
         else:
             ranks.train_each(2, runs, gpu=False)
         found = []

@@ -65,7 +65,7 @@ def load(label: str, model: Path) -> dict[str, Any]:
     threading.Thread(target=watch).start()
     if label == "stagetune":
         job = Job(Options(model_name_or_path=str(model)), 1, "bfloat16", None)
-        loader = job.loader(card, job.source)
+        loader = job.loader(card, job.weights)
         layers = (Decoder(loader, index, False) for index in range(job.shape.num_layers))
         _ = [Embedding(loader), *layers, Head(loader)]
     else:

@@ -24,6 +24,9 @@ COLUMNS = frozenset(
      "prompt_ids", "chosen_ids", "rejected_ids"}
 )  # fmt: skip
 """Every column that some form of row reads."""
+_WORD_LISTS = (
+    "lora_target_modules", "layers_to_transform", "modules_to_save", "trainable_token_indices",
+)  # fmt: skip
 _JSON_HELP = "Print only JSON: for plan an object, and for preview a line for every example."
 
 
@@ -40,7 +43,7 @@ class Options:
     """The options of `train`. They mean the same in every other command."""
 
     model_name_or_path: str | None = _option(
-        "Inputs", None, "A folder or a Hub name of a Llama model.")
+        "Inputs", None, "A folder or a Hub name of a decoder-only language model.")
     model_revision: str | None = _option(
         "Inputs", None, "The Hub branch, tag or commit of the model.")
     dataset_name: str | None = _option(
@@ -79,8 +82,19 @@ class Options:
         "Adapter", 0.0, "The share of an adapter's inputs that is dropped.", least=0)
     lora_target_modules: list[str] = _option(
         "Adapter", ["all-linear"], "The linear layers to adapt, such as q_proj v_proj.")
+    use_rslora: bool = _option("Adapter", False, "Scale by lora_alpha / sqrt(lora_r) instead.")
+    use_dora: bool = _option("Adapter", False, "Train each output's magnitude as well (DoRA).")
+    rank_pattern: list[str] = _option(
+        "Adapter", [], "Other ranks for some layers, such as q_proj=8 layers.0.mlp.up_proj=32.")
+    alpha_pattern: list[str] = _option("Adapter", [], "The same for lora_alpha.")
+    layers_to_transform: list[str] = _option(
+        "Adapter", [], "The decoder layers to adapt, counted from 0; all if not given.")
+    modules_to_save: list[str] = _option(
+        "Adapter", [], "Modules to train whole: the embedding, the head or norms, such as lm_head.")
+    trainable_token_indices: list[str] = _option(
+        "Adapter", [], "Token ids whose rows of the embedding and the head are trained.")
     init_adapter: str | None = _option(
-        "Adapter", None, "A peft folder to start from. Its settings replace the four above.")
+        "Adapter", None, "A peft folder to start from. Its settings replace those above.")
 
     max_length: int = _option(
         "Data", 2048, "Longer examples are cut, and plain text is split into windows.", least=2)
@@ -117,6 +131,8 @@ class Options:
         "Optimizer", "adamw", "The optimizer. adamw_8bit keeps a quarter of adamw's state; sgd has "
         "no momentum.")
     learning_rate: float = _option("Optimizer", 2e-4, "The peak learning rate.", least=0)
+    loraplus_lr_ratio: float = _option(
+        "Optimizer", 1.0, "LoRA+: the B matrices learn so many times as fast.", least=0)
     lr_scheduler_type: LearningRateCurve = _option(
         "Optimizer", "cosine", "The learning rate's curve, as in transformers.")
     warmup_steps: float = _option(
@@ -199,7 +215,9 @@ class Options:
             raise UserError("Give validation_file or val_set_size, but not both.")
         self.column_names()
         self.datasets()
-        self.lora_target_modules = re.findall(r"[^\s,]+", " ".join(self.lora_target_modules))
+        for name in _WORD_LISTS:  # also as a,b or '[a,b]'
+            text = " ".join(map(str, getattr(self, name)))
+            setattr(self, name, re.findall(r"[^\s,\[\]'\"]+", text))
         if not self.lora_target_modules:
             raise UserError("lora_target_modules is empty; name linear layers, or all-linear.")
 

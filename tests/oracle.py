@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 import torch
 from peft import PeftModel, get_peft_model_state_dict
+from peft.optimizers import create_loraplus_optimizer
 from safetensors.torch import load_file
 from torch import nn
-from transformers import AutoModelForCausalLM, BitsAndBytesConfig, get_scheduler
+from transformers import AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig, get_scheduler
 
 from benchmarks.ranks import metrics
 from engine.data.micro_batches import dropout_keys
@@ -19,7 +20,8 @@ from engine.model.source import seeded
 
 
 def load(model, adapter, quantization, dtype=torch.float32, device="cpu"):
-    settings = {}
+    is_capped = getattr(AutoConfig.from_pretrained(model), "attn_logit_softcapping", None)
+    settings = {"attn_implementation": "eager"} if is_capped else {}  # sdpa would leave the cap out
     if quantization in ("nf4", "fp4"):
         settings["quantization_config"] = BitsAndBytesConfig(
             load_in_4bit=True,
@@ -28,7 +30,7 @@ def load(model, adapter, quantization, dtype=torch.float32, device="cpu"):
             bnb_4bit_compute_dtype=dtype,
         )
     base = AutoModelForCausalLM.from_pretrained(model, dtype=dtype, device_map=device, **settings)
-    for module in base.model.layers.modules():
+    for module in base.get_decoder().modules():
         module.support_avx512bf16_for_cpu = False  # its repacking would cut the gradient
         if quantization == "int8" and isinstance(module, nn.Linear):
             # Stock int8 also rounds activations, by what shares their batch: use its weights only.
@@ -56,7 +58,7 @@ def mean_loss(model, rows):
 def train(
     model_name_or_path, init_adapter, dataset_name, quantization, dtype, batch_size, max_steps,
     optim, learning_rate, lr_scheduler_type, warmup_steps, weight_decay, max_grad_norm,
-    device="cpu", before_example=None,
+    device="cpu", before_example=None, ratio=1,
 ):  # fmt: skip
     """Each step's metrics, and the final adapter."""
     model = load(
@@ -66,6 +68,10 @@ def train(
     parameters = [p for p in model.parameters() if p.requires_grad]
     kind = {"sgd": torch.optim.SGD, "adamw": torch.optim.AdamW, "adamw_8bit": AdamW8bit}[optim]
     optimizer = kind(parameters, lr=learning_rate, weight_decay=weight_decay)
+    if ratio != 1:
+        optimizer = create_loraplus_optimizer(
+            model, kind, lr=learning_rate, loraplus_lr_ratio=ratio
+        )
     scheduler = get_scheduler(lr_scheduler_type, optimizer, warmup_steps, max_steps)
     starts, lines = range(0, len(rows), batch_size), []
     for step in range(max_steps):
@@ -100,6 +106,11 @@ def saved(folder):
 def update_errors(options, found, expected):
     """For each tensor, the distance between the two updates, relative to the expected one."""
     start = saved(options["init_adapter"])
+    for twin in [name for name in start if "lm_head.token_adapter" in name and name not in found]:
+        # peft stores a tied head's rows again, but needs only the embedding's.
+        start, expected = (
+            {k: v for k, v in each.items() if k != twin} for each in (start, expected)
+        )
     assert found.keys() == expected.keys() == start.keys()
     return {
         name: ((found[name] - expected[name]).norm() / (expected[name] - start[name]).norm()).item()

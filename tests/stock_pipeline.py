@@ -21,7 +21,7 @@ from engine.runtime.pipeline import layer_specs
 options, cpu = Options(**json.loads(sys.argv[1])), torch.device("cpu")
 job = Job(options, 2, "float32", stored_rows(options))
 names, read = [], job.source.read
-job.source.read = lambda name, shape: names.append(name) or read(name, shape)
+job.source.read = lambda name: names.append(name) or read(name)
 examples, indices = job.data[0].train, np.arange(options.batch_size)
 batches = MicroBatcher(64).rows(examples, indices, 1)
 weight = len(batches) / examples.supervised[indices].sum()  # DeepSpeed averages micro-batches
@@ -29,7 +29,7 @@ weight = len(batches) / examples.supervised[indices].sum()  # DeepSpeed averages
 deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
 deepspeed.init_distributed("gloo")
 module = deepspeed.PipelineModule(
-    layer_specs(job.loader(cpu, job.source)),
+    layer_specs(job.loader(cpu, job.weights)),
     num_stages=2,
     partition_method="uniform",
     loss_fn=lambda losses, _: (losses.sum() * weight).float(),

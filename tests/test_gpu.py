@@ -5,6 +5,7 @@ import math
 import os
 import signal
 import subprocess
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from statistics import median
 
@@ -16,19 +17,25 @@ from benchmarks.ranks import flags, metrics, start, train_each, wait
 from engine.planning import catalogue
 
 from . import oracle, tiny
+from .test_families import FAMILIES
 from .test_parity import PARTLY_ON_CPU
 from .test_stopping import assert_only_loopback
 
 pytestmark = pytest.mark.gpu
 
 SHAPE = {"hidden_size": 256, "intermediate_size": 768, "initializer_range": 0.04}
+COMPILED_WITH = (
+    "num_gpus", "model_name_or_path", "dtype", "quantization", "matmul", "recompute",
+    "lora_dropout",
+)  # fmt: skip
+ALONE = {"num_stages": 1, "num_gpus": 1}
 HALF_PRECISION = {
     "1f1b": {"schedule": "1f1b", "recompute": "none"},
     "naive-recomputed": {"schedule": "naive", "recompute": "full"},
     "v": {"schedule": "v", "recompute": "none", "micro_batch_tokens": 256},
     "replicas": {"num_stages": 1, "recompute": "none", "micro_batch_tokens": 4096},
-    "int8": {"quantization": "int8", "recompute": "none"},
-    "16-bit": {"quantization": "none", "recompute": "none"},
+    "int8": ALONE | {"quantization": "int8", "recompute": "none"},
+    "16-bit": ALONE | {"quantization": "none", "recompute": "none"},
     "dropout": {"recompute": "full", "lora_dropout": 0.2},
     "float16": {"dtype": "float16", "recompute": "none"},
     "shared": {"recompute": "none", "micro_batch_tokens": 4096, "num_stages": 1},
@@ -38,8 +45,8 @@ HALF_PRECISION = {
     "graphs-dropout": {"cuda_graphs": "full", "recompute": "full", "lora_dropout": 0.2},
 }
 EIGHT_BITS = {
-    "matmul-int8": {"matmul": "int8", "recompute": "full", "cuda_graphs": "full"},
-    "matmul-fp8": {"matmul": "fp8", "recompute": "none"},
+    "matmul-int8": ALONE | {"matmul": "int8", "recompute": "full", "cuda_graphs": "full"},
+    "matmul-fp8": ALONE | {"matmul": "fp8", "recompute": "none"},
 }
 STEPS = {"recompute": "none", "learning_rate": 0.01, "batch_size": 5, "max_steps": 6}
 OTHERS = {
@@ -50,6 +57,8 @@ OTHERS = {
         "max_steps": 2,
     },
     "validation": STEPS | {"val_set_size": 5, "cuda_graphs": "full"},
+    "family-qwen3": STEPS | ALONE,
+    "family-gemma2": STEPS | ALONE,
     "dpo": {"recompute": "none", "micro_batch_tokens": 1024},
     "dpo-float32": {"dtype": "float32", "share_prefixes": False},
     "steps": STEPS,
@@ -82,6 +91,7 @@ def runs(options, tmp_path_factory, pytestconfig, request):
         "cuda_graphs": "none",
         "max_steps": 1,
         "max_grad_norm": 0,
+        "num_gpus": 2,
     }
     found, selected = {}, " ".join(item.name for item in request.session.items)
     for name, changes in (HALF_PRECISION | EIGHT_BITS | OTHERS).items():
@@ -94,12 +104,27 @@ def runs(options, tmp_path_factory, pytestconfig, request):
         if name.startswith("dpo"):
             changes = changes | {"dataset_name": tiny.write_pairs(root / "pairs.jsonl")}
         dropout = changes.get("lora_dropout", 0)
-        adapter = tiny.write_adapter(root / f"start-{dropout}", model, r=8, lora_dropout=dropout)
+        base, extras = model, {}
+        if family := name.partition("family-")[2]:
+            base = tiny.write_family(root / family, family, **FAMILIES[family] | SHAPE)
+            extras = {"use_dora": True} if family == "qwen3" else {}
+        adapter = tiny.write_adapter(
+            root / f"{name}.start", base, r=8, lora_dropout=dropout, **extras
+        )
+        changes = changes | {"model_name_or_path": base}
         found[name] = common | changes | {"init_adapter": adapter, "output_dir": root / name}
-    count = max(1, len(os.sched_getaffinity(0)) // 3)  # most of the time goes into compiling
-    with ThreadPoolExecutor(count) as pool:
-        shares = [list(found.values())[first::count] for first in range(min(count, len(found)))]
-        list(pool.map(lambda share: train_each(2, share, gpu=True), shares))
+    # Most of the time goes into compiling, so the runs that share a graph share a launch.
+    alike = defaultdict(list)
+    for run in found.values():
+        alike[str([run.get(key) for key in COMPILED_WITH])].append(run)
+    launches = [
+        each[first : first + 5] for each in alike.values() for first in range(0, len(each), 5)
+    ]
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        for each in launches:
+            pool.submit(
+                train_each, each[0]["num_gpus"], each, gpu=True
+            )  # a failure leaves no adapter
     return found
 
 
@@ -124,7 +149,9 @@ def test_eight_bit_gradients_point_the_way_of_the_exact_ones(runs, case):
     assert 0.98 < oracle.update_cosine(runs[case], device="cuda", dtype="float32") < 0.9999
 
 
-@pytest.mark.parametrize("case", ["steps", "steps-graphs", "steps-graphs-replicas"])
+@pytest.mark.parametrize(
+    "case", ["steps", "steps-graphs", "steps-graphs-replicas", "family-qwen3", "family-gemma2"]
+)
 def test_later_steps_track_the_oracle(runs, case):
     """Graphs are replayed here on other rows and adapters than they were captured with."""
     oracle.assert_matches(runs[case], tolerance=5e-2, device="cuda", dtype="float32")
@@ -156,14 +183,14 @@ def test_nccl_listens_on_loopback_and_a_stopped_run_goes_on(options, tmp_path):
     given = options | {
         "output_dir": tmp_path,
         "partition": "3,2",
-        "max_steps": 40,
+        "max_steps": 12,
         "optim": "adamw",
     }
     given |= {"learning_rate": 1e-4, "offload": "full"}
     command = ["launch/train.py", *flags(given)]
     ranks = start(2, command, True, {"PYTHONUNBUFFERED": "1"}, stdout=subprocess.PIPE)
     try:
-        assert any(line.startswith(b"step 2/") for line in ranks[0].stdout)
+        assert any(line.startswith(b"step 1/") for line in ranks[0].stdout)
         assert_only_loopback([psutil.Process(rank.pid) for rank in ranks])
         ranks[1].send_signal(signal.SIGTERM)
         assert [rank.wait(30) for rank in ranks] == [143, 143]

@@ -48,7 +48,7 @@ def write_pickled(folder, model):
 
 def load_layer(folder, index):
     job = Job(Options(model_name_or_path=str(folder)), 1, "float32", None)
-    return job.loader(torch.device("cpu"), job.source).decoder_layer(index)
+    return job.loader(torch.device("cpu"), job.weights).decoder_layer(index)
 
 
 @pytest.fixture(scope="module")

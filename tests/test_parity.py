@@ -42,6 +42,9 @@ PARTLY_ON_CPU = {
     **{f"model.layers.{i}": place for i, place in enumerate([0, "cpu", 1, "cpu", "cpu"])},
     "lm_head": "cpu",
 }
+TABLES = {"modules_to_save": ["embed_tokens", "lm_head"]}
+TOKENS = {"trainable_token_indices": list(range(0, 200, 7))}
+BY_TABLE = {"embed_tokens": list(range(40)), "lm_head": [9, 3, 70]}
 ALIKE = {"alike": True, "micro_batch_tokens": 128}
 ADAMW = {"optim": "adamw", "learning_rate": 1e-3}
 CASES |= {
@@ -54,6 +57,19 @@ CASES |= {
     "shared": (1, ALIKE),
     "shared-2x2": (4, ALIKE | {"partition": "3,2", "recompute": "full"}),
     "shared-small-rows": (2, ALIKE | {"schedule": "v", "micro_batch_tokens": 80}),
+    "dora": (2, {"partition": "3,2", "adapter": LAST_TWO | {"use_dora": True}}),
+    "dora-offload": (1, {"offload": "full", "recompute": "full", "adapter": {"use_dora": True}}),
+    "whole-norms": (
+        2,
+        {"partition": "3,2", "adapter": {"modules_to_save": ["norm", "input_layernorm"]}},
+    ),
+    "whole-tables": (2, {"partition": "3,2", "adapter": LAST_TWO | TABLES}),
+    "whole-tables-tied": (2, {"schedule": "v", "model": "tied", "adapter": TABLES}),
+    "tokens": (2, {"partition": "3,2", "adapter": {"trainable_token_indices": BY_TABLE}}),
+    "tokens-tied": (3, {"partition": "2,2,1", "model": "tied", "adapter": TOKENS}),
+    "tokens-tied-2x2": (4, {"partition": "3,2", "model": "tied", "adapter": TOKENS}),
+    "tokens-tied-v": (2, {"schedule": "v", "model": "tied", "adapter": TOKENS, "offload": "full"}),
+    "lora-plus": (2, {"partition": "3,2", "loraplus_lr_ratio": 4, "learning_rate": 0.5}),
     "auto": (2, {"micro_batch_tokens": "auto"}),
     "uneven": (3, {"partition": "1,3,1"}),
     "head-only": (2, {"partition": "5,0"}),
@@ -117,7 +133,7 @@ def trained(files, options, tmp_path_factory, pytestconfig, request):
             changes["dataset_name"] = tiny.write_alike_rows(root / "alike.jsonl")
         if adapter := changes.pop("adapter", None):
             changes["init_adapter"] = tiny.write_adapter(
-                root / f"{name}.start", files.untied, **adapter
+                root / f"{name}.start", changes["model_name_or_path"], **adapter
             )
         return options | changes | {"output_dir": root / name, "trace": root / f"{name}.json"}
 
@@ -138,7 +154,7 @@ def trained(files, options, tmp_path_factory, pytestconfig, request):
 @pytest.mark.parametrize("case", CASES)
 def test_matches_the_oracle(trained, case):
     options = trained(case)
-    oracle.assert_matches(options)
+    oracle.assert_matches(options, ratio=options.get("loraplus_lr_ratio", 1))
     plan = json.loads((options["output_dir"] / "plan.json").read_text())
     assert plan["share_prefixes"] == case.startswith("shared")
     assert all(

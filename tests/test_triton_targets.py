@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from engine.kernels import eight_bit
-from engine.kernels.formats import FORMATS
+from engine.kernels.formats import FORMATS, format_named
 
 triton = pytest.importorskip("triton")
 
@@ -46,8 +46,10 @@ def test_kernels_fit_at_the_sizes_of_a_70b_model(target):
     width, rank, scales = 57344, 128, empty(256, dtype=torch.float32)
     parts = FORMATS["nf4"].quantize(torch.ones(64, 64))
     for out in (empty(256, width), empty(width, 256).T):
-        triton_expand.expand(parts, out, (empty(rank, width), empty(256, rank)))
-    triton_expand.expand(FORMATS["fp4-single"].quantize(torch.ones(64, 64)), empty(64, 64), None)
+        triton_expand.expand(parts, 0, out, (empty(rank, width), empty(256, rank)))
+    triton_expand.expand(FORMATS["fp4-single"].quantize(torch.ones(64, 64)), 0, empty(64, 64), None)
+    grouped = format_named("gptq-3bit-32g").quantize(torch.ones(64, 64))
+    triton_expand.expand(grouped, 3, empty(64, 64), None)
     triton_loss.cross_entropy_(empty(16, 128256), empty(16, dtype=torch.int64), 0.5, 30.0, 1.0)
     sums = empty(width + 256, 64, dtype=torch.float32)
     triton_adapter.add_gradients(empty(256, width), empty(256, 64), empty(width, 64), sums)
@@ -57,12 +59,12 @@ def test_kernels_fit_at_the_sizes_of_a_70b_model(target):
         mean = None if dtype == torch.int8 else scales
         for transpose in (False, True):
             centre = None if mean is None or transpose else (mean, scales)
-            triton_expand.expand_to_8_bits(parts, weight, scales, rotation, transpose, centre)
+            triton_expand.expand_to_8_bits(parts, 0, weight, scales, rotation, transpose, centre)
         x, _ = triton_eight_bit.quantize(empty(256, width), dtype, rotation, mean)
         update = empty(256, 3 * rank), empty(256, 3 * rank).T
         triton_eight_bit.matmul(x, scales, weight, scales, update, mean, empty(256, 256))
 
-    assert len(target.compiled) == 5 + 4 * (1 + target.has_fp8)
+    assert len(target.compiled) == 6 + 4 * (1 + target.has_fp8)
     for kernel in target.compiled:
         assert kernel.metadata.shared <= SHARED_BYTES, kernel.name
         if kernel.name == "matmul_kernel":  # on the 8-bit tensor cores, and fed ahead of use

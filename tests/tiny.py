@@ -6,7 +6,7 @@ from functools import partial
 
 import torch
 from peft import LoraConfig, get_peft_model
-from transformers import AutoModelForCausalLM, LlamaConfig
+from transformers import AutoConfig, AutoModelForCausalLM, LlamaConfig
 
 VOCABULARY = 211
 LENGTHS = (7, 64, 13, 200, 3, 31, 90, 5, 48, 22, 17, 2)
@@ -25,8 +25,24 @@ def write_model(folder, tied=False, **changes):
         "initializer_range": 0.08,
         "tie_word_embeddings": tied,
     } | ({} if tied else {"attention_bias": True, "rope_parameters": scaled})
+    return write_random(folder, LlamaConfig(**settings | changes))
+
+
+def write_family(folder, family, **changes):
+    """Three layers. Windows, where the family has them, are shorter than most rows."""
+    known = AutoConfig.for_model(family).to_dict()
+    sizes = {"vocab_size": VOCABULARY, "hidden_size": 64, "num_hidden_layers": 3}
+    sizes |= {"num_attention_heads": 4, "initializer_range": 0.08, "max_position_embeddings": 256}
+    optional = {"intermediate_size": 128, "num_key_value_heads": 2, "head_dim": 16, "rotary_dim": 8}
+    optional |= {"sliding_window": 12, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+    optional |= {name: 0.0 for name in known if name.endswith(("pdrop", "dropout"))}
+    settings = sizes | {name: value for name, value in optional.items() if name in known}
+    return write_random(folder, AutoConfig.for_model(family, **settings | changes))
+
+
+def write_random(folder, config):
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(LlamaConfig(**settings | changes))
+    model = AutoModelForCausalLM.from_config(config)
     for parameter in model.parameters():
         if parameter.dim() == 1:  # norms start at 1 and biases at 0, which would hide a mix-up
             parameter.data += 0.1 * torch.randn_like(parameter)

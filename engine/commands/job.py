@@ -1,19 +1,33 @@
 """Everything that is read and checked before a plan is made. No weight is touched."""
 
-from collections.abc import Callable
+import json
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from functools import cached_property
+from math import prod
 from typing import Any
 
+import numpy as np
 import torch
 
 from ..config import Options
 from ..data.dataset import Dataset, Weighted, prepare
+from ..data.examples import Examples
+from ..data.micro_batches import MicroBatcher
 from ..data.steps import Steps
 from ..errors import UserError
-from ..kernels.formats import FORMATS
+from ..kernels.formats import format_named
 from ..model.adapters import Adapters
 from ..model.architecture import Architecture
 from ..model.loading import Loader
+from ..model.quantized import stored_format
+from ..model.rotary import steady_length
+from ..model.row import Row
+from ..model.self_check import self_check
 from ..model.source import Source
+from ..model.stages import compiles
+from ..model.trained import is_untrained
+from ..model.weights import Weights
 from ..planning.advice import eight_bit_gains, offload_price, why_idle, why_not_fit
 from ..planning.catalogue import LEAST_CAPABILITY
 from ..planning.device_map import read_max_memory
@@ -23,6 +37,7 @@ from ..planning.profiles import Profile, read_profile
 from ..planning.request import Request
 from ..planning.workload import OPTIMIZER_BYTES, ModelShape, Workload
 from ..reporting.plan import PlanReport
+from ..runtime.executor import to_device
 
 
 class Job:
@@ -41,24 +56,57 @@ class Job:
         self.source = Source(
             options.model_name_or_path, options.model_revision, options.trust_remote_code
         )
-        self.architecture = Architecture(self.source.config, options.max_length)
-        self.quantization = self.architecture.quantization or options.quantization
+        self._stored_format = stored_format(self.source.quantization)
+        self.quantization = self._stored_format or options.quantization
+        self.architecture = Architecture(self.source.config, options.max_length, self.dtype)
+        if self.source.config.model_type != "llama":  # the tests hold that one to stock
+            self_check(self.architecture, _pack)
+        # A model with a table of positions takes no longer sequence.
+        self.options = options = replace(options, max_length=self.architecture.max_length)
+        self._is_steady = steady_length(self.architecture) == options.max_length
         self.request = Request.read(options, self.architecture.parts(), num_gpus)
+        dataset = None
+        if mix:
+            vocabulary = len(self.architecture.part(self.architecture.embedding).weight)
+            dataset = prepare(mix, self.source.tokenizer, vocabulary, options, advance)
         self.adapters = Adapters(options, self.architecture)
         self.shape = self._shape(dtype)
+        if self.adapters.head_weights and self.shape.num_layers + 1 in self.request.allowance.parts:
+            raise UserError("device_map puts the head on cpu, but a trained head needs a GPU.")
         self.saved_profile = None
         if options.profile:
             self.saved_profile = read_profile(options.profile).for_model(self.shape)
 
         self.batch_size = options.examples_per_step(num_gpus)
         self.data: tuple[Dataset, Steps] | None = None
-        if not mix:
+        if dataset is None:
             self.workload = Workload.of_full_rows(self.shape, self.batch_size, options.max_length)
         else:
-            dataset = prepare(mix, self.source.tokenizer, self.shape.vocabulary, options, advance)
             steps = Steps(dataset.train, self.batch_size, options, dataset.weights)
             self.data = dataset, steps
-            self.workload = steps.workload(self.shape, dataset.validation, options.share_prefixes)
+            self.workload = steps.workload(
+                self.shape, dataset.validation, options.share_prefixes and self._is_steady
+            )
+
+    def learn_end_token(self) -> str | None:
+        """A frozen head could never give a token that it has not learned, so its rows are trained.
+
+        This reads one row of the weights. Returns what to tell the user.
+        """
+        assert self.data
+        model, token = self.architecture, json.loads(self.data[0].template)["end_token_id"]
+        if token is None or not self.weights or self.adapters.head_weights:
+            return None
+        if not is_untrained(self.weights.read(self.weights.table_name(model.head)), token):
+            return None
+        fault = f"The model has never learned the token {token}, with which the answers end"
+        if self.options.init_adapter or self.shape.num_layers + 1 in self.request.allowance.parts:
+            return f"{fault}, and cannot learn it with this init_adapter or device_map."
+        options = replace(self.options, trainable_token_indices=[str(token)])
+        self.adapters = Adapters(options, model)
+        self.shape = self._shape(self.shape.dtype)
+        self.workload = replace(self.workload, model=self.shape)
+        return f"{fault}, so its rows are trained too."
 
     def plan(self, profile: Profile) -> PlanReport:
         workload, request = self.workload, self.request.on_cards(profile.cards)
@@ -78,32 +126,47 @@ class Job:
         price = offload_price(plan, workload, profile, request.recompute)
         return PlanReport(plan, profile, facts, advice, speedup, gains, price)
 
-    def loader(self, device: torch.device, source: Source | None) -> Loader:
-        """With no `source`, weights are random."""
-        formats = self.quantization, self.options.matmul
-        return Loader(self.architecture, self.adapters, source, *formats, device, self.dtype)
+    @cached_property
+    def weights(self) -> Weights | None:
+        """None if they are to be random."""
+        if self.options.random_weights:
+            return None
+        (found := Weights(self.source, self.architecture)).check_complete()
+        return found
+
+    def loader(self, device: torch.device, weights: Weights | None) -> Loader:
+        """With no `weights`, they are random."""
+        how = self.quantization, self.options.matmul, device, bool(self._stored_format)
+        return Loader(self.architecture, self.adapters, weights, *how)
 
     def _shape(self, dtype: str) -> ModelShape:
-        config, options = self.architecture.config, self.options
-        matrices = [linear.weight.shape for linear in self.architecture.linears(0).values()]
-        stored = FORMATS[self.quantization].stored_bytes
+        model, options = self.architecture, self.options
+        config, stored = model.config, format_named(self.quantization).stored_bytes
+        layers = (list(model.linears(index).values()) for index in range(model.num_layers))
+        matrices = max(layers, key=lambda shapes: sum(map(prod, shapes)))
+        heads = config.num_attention_heads
         return ModelShape(
-            num_layers=config.num_hidden_layers,
+            num_layers=model.num_layers,
             hidden=config.hidden_size,
-            mlp=config.intermediate_size,
-            query_width=config.num_attention_heads * config.head_dim,
-            key_width=config.num_key_value_heads * config.head_dim,
-            vocabulary=config.vocab_size,
-            tied=config.tie_word_embeddings,
+            mlp=max(columns for _, columns in matrices),
+            query_width=heads * model.head_dim,
+            key_width=(getattr(config, "num_key_value_heads", None) or heads) * model.head_dim,
+            vocabulary=len(model.part(model.head).weight),
+            tied=model.tied,
             quantization=self.quantization,
             dtype=dtype,
             matmul=options.matmul,
-            layer_weights=sum(shape.numel() for shape in matrices),
+            layer_weights=sum(map(prod, matrices)),
             layer_bytes=sum(stored(rows, columns, self.dtype) for rows, columns in matrices),
             adapter_weights=max(self.adapters.weights_per_layer),
             adapter_ranks=max(self.adapters.ranks_per_layer),
             dropout=self.adapters.config.lora_dropout > 0,
             optimizer_bytes=OPTIMIZER_BYTES[options.optim],
+            compiles=compiles(model),
+            dora=self.adapters.config.use_dora,
+            embedding_weights=self.adapters.embedding_weights,
+            head_weights=self.adapters.head_weights,
+            replays=self._is_steady and not model.is_capped,
         )
 
     def _facts(self) -> dict[str, Any]:
@@ -114,7 +177,7 @@ class Job:
             "quantization": self.shape.quantization,
             "dtype": self.shape.dtype,
             "matmul": self.shape.matmul,
-            "num_weights": self.architecture.skeleton.num_parameters() + num_trainable,
+            "num_weights": self.architecture.num_weights + num_trainable,
             "num_trainable": num_trainable,
             "objective": "dpo" if self.workload.paired else "sft",
             "batch_size": self.batch_size,
@@ -130,6 +193,12 @@ class Job:
                 "num_epochs": steps.total / steps.per_epoch,
             }
         return facts
+
+
+def _pack(sequences: Iterable[list[int]]) -> tuple[torch.Tensor, Row]:
+    examples = Examples.of([np.array([ids, ids]) for ids in sequences])
+    batch = MicroBatcher(0).row(examples, np.arange(len(examples)), 0)
+    return to_device(batch, torch.device("cpu"))
 
 
 def choose_dtype(options: Options, capability: float | None) -> str:

@@ -66,13 +66,14 @@ def _profile(job: Job, world: World, link: Link) -> Profile:
 
 def _check_download(job: Job, report: PlanReport, world: World) -> None:
     """A machine needs room for the shards of its own ranks' layers."""
-    if job.options.random_weights or job.source.is_local:
+    if not (weights := job.weights) or job.source.is_local:
         return
     plan, parts = report.plan, job.architecture.parts()
     chunks = plan.schedule.chunks_of(world.rank // plan.num_replicas)
     own = [parts[1 + index] for chunk in chunks for index in plan.layers(chunk)]
     own += [parts[0]] * (0 in chunks) + [parts[-1]] * (len(plan.chunks) - 1 in chunks)
-    everyone = world.gather((world.machine, own))
+    names = [name for part in own for name in weights.under(part)]
+    everyone = world.gather((world.machine, [weights.stored[name] for name in names]))
     with world.agreeing():
         if world.rank == world.machine:
             job.source.check_room(
@@ -86,7 +87,7 @@ def _load(
     """None if this rank's card runs out of memory."""
     plan, options = report.plan, job.options
     Meter(world.device).reset_peak()
-    loader = job.loader(world.device, None if options.random_weights else job.source)
+    loader = job.loader(world.device, job.weights)
     num_layers = sum(chunk.num_layers for chunk in plan.loads[0].chunks)
     try:
         with working(console, "Loading", num_layers or None) as loader.after_layer:
@@ -97,4 +98,5 @@ def _load(
                 stage.try_out(job.workload)
     except torch.OutOfMemoryError:
         return None
+    Meter(world.device).reset_peak()
     return module, stage

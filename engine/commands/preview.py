@@ -3,9 +3,12 @@
 import json
 from dataclasses import replace
 
+import torch
+
 from ..config import PreviewOptions
 from ..data.dataset import prepare, stored_rows
 from ..errors import UserError
+from ..model.architecture import Architecture
 from ..model.source import Source
 from ..reporting.preview import show_example, show_summary
 from ..reporting.progress import open_console, working
@@ -17,7 +20,8 @@ def run(options: PreviewOptions) -> None:
     console = open_console(quiet=options.json)
     source = Source(options.model_name_or_path, options.model_revision, options.trust_remote_code)
     vocabulary = source.config.get_text_config().vocab_size
-    whole = replace(options, val_set_size=0, validation_file=None)
+    max_length = Architecture(source.config, options.max_length, torch.float32).max_length
+    whole = replace(options, max_length=max_length, val_set_size=0, validation_file=None)
     with working(console, "Tokenising") as advance:
         dataset = prepare(stored_rows(options), source.tokenizer, vocabulary, whole, advance)
     examples = dataset.train

@@ -60,6 +60,9 @@ def train(
 
     with working(console, "Reading the inputs") as advance, world.agreeing():
         job = Job(options, world.size, choose_dtype(options, capability), mix, advance)
+        job.weights  # noqa: B018  (fails now if a tensor is missing)
+        if notice := job.learn_end_token():
+            console.print(notice, style="yellow")
         settings = resume.settings_of(job, given) if folder else {}
         is_own = bool(folder and start and start.path.parent.resolve() == folder.path.resolve())
         if start:

@@ -56,9 +56,9 @@ class MicroBatcher:
         else:
             lengths = examples.lengths[indices].tolist()
             rows = pack(lengths, self.row_tokens, self.num_replicas, self.attention_span)
-        return [self._row(examples, indices[row], step) for row in rows[self.replica]]
+        return [self.row(examples, indices[row], step) for row in rows[self.replica]]
 
-    def _row(self, examples: Examples, indices: np.ndarray, step: int) -> MicroBatch:
+    def row(self, examples: Examples, indices: np.ndarray, step: int) -> MicroBatch:
         sequences = [each for index in indices for each in examples.sequences(index)]
         places, segments = self._lay_out(sequences)
         tokens = sum(own for own, _ in segments)

@@ -66,7 +66,7 @@ def multiply(
     for own, rows, _ in stack.members(parts):
         out, own_scales = (weight[:, rows], scales) if backward else (weight[rows], scales[rows])
         centre = None if mean is None or shift is None else (mean, shift[rows])
-        triton_expand.expand_to_8_bits(own, out, own_scales, rotation, backward, centre)
+        triton_expand.expand_to_8_bits(own, stack.bits, out, own_scales, rotation, backward, centre)
     rounded, x_scales = triton_eight_bit.quantize(x, weight.dtype, rotation, mean)
     y = x.new_empty(len(x), len(scales))
     triton_eight_bit.matmul(rounded, x_scales, weight, scales, update, shift, y)

@@ -2,12 +2,15 @@
 
 import logging
 import sys
-from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from functools import cache
 from math import ceil
 
 import torch
 from torch import Tensor
+
+from .format import Format
+from .grouped import Grouped
 
 # On some CPUs, importing bitsandbytes downloads and runs an inference kernel from the Hub through
 # the `kernels` package. Nothing here uses it, so the package is hidden for the import.
@@ -26,31 +29,6 @@ BLOCK = 64
 """4-bit values that share a scale."""
 GROUP = 256
 """Scales that share a second-level scale."""
-
-
-class Format(ABC):
-    """A way to store an (out, in) matrix."""
-
-    num_parts: int
-
-    @abstractmethod
-    def quantize(self, weight: Tensor) -> list[Tensor]:
-        """The tensors that stand for `weight`."""
-
-    def restore(self, stored: dict[str, Tensor], shape: torch.Size) -> list[Tensor]:
-        """The same from a quantized checkpoint's tensors, named from their linear layer on.
-
-        Raises KeyError or ValueError if they are not in this format.
-        """
-        raise ValueError("no checkpoint is quantized in this format")
-
-    @abstractmethod
-    def expand(self, parts: Sequence[Tensor], out: Tensor) -> None:
-        """Write the matrix into `out`, without Triton."""
-
-    @abstractmethod
-    def stored_bytes(self, rows: int, columns: int, dtype: torch.dtype) -> int:
-        """The size of what `quantize` returns."""
 
 
 class FourBit(Format):
@@ -152,3 +130,12 @@ FORMATS: dict[str, Format] = {
     "int8": Int8(),
     "none": Plain(),
 }
+
+
+@cache
+def format_named(name: str) -> Format:
+    """One of `FORMATS`, or such as gptq-4bit-128g."""
+    if name in FORMATS:
+        return FORMATS[name]
+    method, bits, group_size = name.split("-")
+    return Grouped(method, int(bits.removesuffix("bit")), int(group_size.removesuffix("g")))

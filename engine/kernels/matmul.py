@@ -96,6 +96,26 @@ torch.library.register_fake("stagetune::adapter_gradients", _adapter_gradients_s
 adapter_gradients = torch.ops.stagetune.adapter_gradients.default
 
 
+def _row_norms(parts: Sequence[Tensor], a: Tensor, b: Tensor, *make_up: Any) -> Tensor:
+    """Of W + B A, in float32."""
+    rows = zip(Stack(*make_up).expand(parts, a.dtype).split(1024), b.split(1024), strict=True)
+    return torch.cat(
+        [torch.addmm(w.float(), own.float(), a.float()).norm(dim=1) for w, own in rows]
+    )
+
+
+torch.library.define(
+    "stagetune::row_norms",
+    "(Tensor[] parts, Tensor a, Tensor b, str format_name, int columns, int[] widths, int[] ranks)"
+    " -> Tensor",
+)
+torch.library.impl("stagetune::row_norms", ("cpu", "cuda"), _row_norms)
+torch.library.register_fake(
+    "stagetune::row_norms", lambda parts, a, b, *_: b.new_empty(len(b), dtype=torch.float32)
+)
+row_norms = torch.ops.stagetune.row_norms.default
+
+
 class _LoraMatmul(torch.autograd.Function):
     @staticmethod
     def forward(

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .formats import BLOCK, FORMATS
+from .formats import BLOCK, format_named
 from .support import has_kernels
 
 
@@ -18,12 +18,16 @@ class Stack(NamedTuple):
     widths: Sequence[int]
     ranks: Sequence[int]
 
+    @property
+    def bits(self) -> int:
+        return format_named(self.format_name).bits
+
     def members(self, parts: Sequence[Tensor]) -> Iterator[tuple[Sequence[Tensor], slice, slice]]:
         """Each stored matrix's parts, its rows of W, and its adapter's share of the ranks."""
         if self.format_name == "none":  # stacked once, when loaded
             yield parts, slice(None), slice(None)
             return
-        count, row, rank = FORMATS[self.format_name].num_parts, 0, 0
+        count, row, rank = format_named(self.format_name).num_parts, 0, 0
         for member, (width, own_rank) in enumerate(zip(self.widths, self.ranks, strict=True)):
             own = parts[member * count : (member + 1) * count]
             yield own, slice(row, row + width), slice(rank, rank + own_rank)
@@ -55,7 +59,7 @@ class Stack(NamedTuple):
 
                 adapted = lora and ranks.stop > ranks.start
                 update = (lora[0][ranks], lora[1][rows, ranks]) if lora and adapted else None
-                triton_expand.expand(own, weight[rows], update)
+                triton_expand.expand(own, self.bits, weight[rows], update)
             else:
-                FORMATS[self.format_name].expand(own, weight[rows])
+                format_named(self.format_name).expand(own, weight[rows])
         return weight

@@ -15,10 +15,25 @@ NUM_WARPS = 4
 
 @triton.jit
 def stored_tile(  # type: ignore[no-untyped-def]
-    parts, rows, inside, block, COLUMNS: tl.constexpr, BLOCK: tl.constexpr, GROUP: tl.constexpr
-):
-    """One block of each of `rows`, in float32. A format is told by its number of parts."""
-    if len(parts) >= 3:
+    parts, rows, num_rows, block,
+    BITS: tl.constexpr, COLUMNS: tl.constexpr, BLOCK: tl.constexpr, GROUP: tl.constexpr,
+):  # fmt: skip
+    """One block of each of `rows`, in float32. A format is told by its bits, or its parts."""
+    inside = rows < num_rows
+    if BITS > 0:
+        columns = block * BLOCK + tl.arange(0, BLOCK)
+        shift = (columns * BITS % 32)[None, :]
+        words = parts[0] + rows[:, None] * (COLUMNS * BITS // 32) + (columns * BITS // 32)[None, :]
+        codes = tl.load(words, inside[:, None], 0).to(tl.uint32, bitcast=True)
+        codes >>= shift.to(tl.uint32)
+        if BITS == 3:  # a code may go on in the next word
+            rest = tl.load(words + 1, inside[:, None] & (shift > 29), 0).to(tl.uint32, bitcast=True)
+            codes |= rest << ((32 - shift) % 32).to(tl.uint32)
+        cells = tl.load(parts[3] + columns)[None, :] * num_rows + rows[:, None]
+        zeros = tl.load(parts[2] + cells, inside[:, None], 0).to(tl.float32)
+        units = (codes & ((1 << BITS) - 1)).to(tl.float32) - zeros
+        tile = units * tl.load(parts[1] + cells, inside[:, None], 0).to(tl.float32)
+    elif len(parts) >= 3:
         values, table = parts[0], parts[len(parts) - 1]
         index = rows * (COLUMNS // BLOCK) + block
         scale = tl.load(parts[1] + index, inside, 0)
@@ -43,7 +58,8 @@ def stored_tile(  # type: ignore[no-untyped-def]
 
 @triton.jit
 def expand_kernel(  # type: ignore[no-untyped-def]
-    parts, lora_a, lora_b, out, num_rows, COLUMNS: tl.constexpr, RANK: tl.constexpr,
+    parts, lora_a, lora_b, out, num_rows,
+    BITS: tl.constexpr, COLUMNS: tl.constexpr, RANK: tl.constexpr,
     B_STRIDE: tl.constexpr, ROW_STRIDE: tl.constexpr, COLUMN_STRIDE: tl.constexpr,
     TILE_ROWS: tl.constexpr, BLOCK: tl.constexpr, GROUP: tl.constexpr,
 ):  # fmt: skip
@@ -51,7 +67,7 @@ def expand_kernel(  # type: ignore[no-untyped-def]
     rows = tl.program_id(1) * TILE_ROWS + tl.arange(0, TILE_ROWS)
     columns = block * BLOCK + tl.arange(0, BLOCK)
     inside = rows < num_rows
-    tile = stored_tile(parts, rows, inside, block, COLUMNS, BLOCK, GROUP)
+    tile = stored_tile(parts, rows, num_rows, block, BITS, COLUMNS, BLOCK, GROUP)
     for first in tl.static_range(0, RANK, 16):
         ranks = first + tl.arange(0, 16)
         b_mask = inside[:, None] & (ranks < RANK)[None, :]
@@ -66,13 +82,14 @@ def expand_kernel(  # type: ignore[no-untyped-def]
 
 @triton.jit
 def expand_to_8_bits_kernel(  # type: ignore[no-untyped-def]
-    parts, scales, rotation, mean, shift, out, COLUMNS: tl.constexpr, OUT_STRIDE: tl.constexpr,
+    parts, scales, rotation, mean, shift, out,
+    BITS: tl.constexpr, COLUMNS: tl.constexpr, OUT_STRIDE: tl.constexpr,
     TRANSPOSE: tl.constexpr, BLOCK: tl.constexpr, GROUP: tl.constexpr,
 ):  # fmt: skip
     block = tl.program_id(0)
     rows = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     columns = block * BLOCK + tl.arange(0, BLOCK)
-    tile = stored_tile(parts, rows, tl.full((BLOCK,), True, tl.int1), block, COLUMNS, BLOCK, GROUP)
+    tile = stored_tile(parts, rows, tl.num_programs(1) * BLOCK, block, BITS, COLUMNS, BLOCK, GROUP)
     if mean is not None:
         tl.atomic_add(
             shift + rows, tl.sum(tile * tl.load(mean + columns)[None, :], 1), sem="relaxed"
@@ -84,18 +101,21 @@ def expand_to_8_bits_kernel(  # type: ignore[no-untyped-def]
     tl.store(out + cells, to_8_bits(units, out.dtype.element_ty))
 
 
-def expand(parts: Sequence[Tensor], out: Tensor, lora: tuple[Tensor, Tensor] | None) -> None:
+def expand(
+    parts: Sequence[Tensor], bits: int, out: Tensor, lora: tuple[Tensor, Tensor] | None
+) -> None:
     """Write the matrix into `out`, whose width divides by `BLOCK`; with `lora`, add B @ A."""
     rows, columns = out.shape
     a, b = lora or (out, out)
     expand_kernel[columns // BLOCK, triton.cdiv(rows, TILE_ROWS)](
-        tuple(parts), a, b, out, rows, columns, len(a) if lora else 0, b.stride(0), *out.stride(),
-        TILE_ROWS, BLOCK, GROUP, num_warps=NUM_WARPS,
+        tuple(parts), a, b, out, rows, bits, columns, len(a) if lora else 0, b.stride(0),
+        *out.stride(), TILE_ROWS, BLOCK, GROUP, num_warps=NUM_WARPS,
     )  # fmt: skip
 
 
 def expand_to_8_bits(
     parts: Sequence[Tensor],
+    bits: int,
     out: Tensor,
     scales: Tensor,
     rotation: Tensor | None,
@@ -109,5 +129,5 @@ def expand_to_8_bits(
     rows, columns = out.shape[::-1] if transpose else out.shape
     expand_to_8_bits_kernel[columns // BLOCK, rows // BLOCK](
         tuple(parts), scales, rotation, *(centre or (None, None)), out,
-        columns, out.stride(0), transpose, BLOCK, GROUP, num_warps=NUM_WARPS,
+        bits, columns, out.stride(0), transpose, BLOCK, GROUP, num_warps=NUM_WARPS,
     )  # fmt: skip

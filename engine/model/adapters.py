@@ -1,13 +1,13 @@
-"""Which linear layers get a LoRA adapter, with which settings and starting weights."""
+"""What is trained: which linear layers get an adapter, what else learns, and from which values."""
 
 import json
 import math
+import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
-from peft import LoraConfig
 from peft.tuners.tuners_utils import check_target_module_exists
 from peft.utils.other import get_pattern_key
 from safetensors import SafetensorError, safe_open
@@ -15,23 +15,13 @@ from torch import Tensor, nn
 
 from ..config import Options
 from ..errors import UserError
+from .adapter_config import SUPPORTED, WEIGHTS_FILE, new_config, read_config
 from .architecture import Architecture
 from .source import Source, seeded
 
-CONFIG_FILE = "adapter_config.json"
-WEIGHTS_FILE = "adapter_model.safetensors"
-
-_SUPPORTED = (
-    "r", "lora_alpha", "lora_dropout", "target_modules", "exclude_modules", "use_rslora",
-    "layers_to_transform", "layers_pattern", "rank_pattern", "alpha_pattern",
-)  # fmt: skip
-_UNSUPPORTED = ("use_dora", "use_qalora", "layer_replication", "alora_invocation_tokens")
-"""Settings that change the result. The others that do so also show in the adapter's tensors."""
-
-
-def tensor_name(path: str, matrix: str) -> str:
-    """peft's name for matrix "A" or "B" of the linear layer at `path`."""
-    return f"base_model.model.{path}.lora_{matrix}.weight"
+PREFIX = "base_model.model."
+LORA_SUFFIXES = {"a": "lora_A.weight", "b": "lora_B.weight", "magnitude": "lora_magnitude_vector"}
+ROWS_SUFFIX = "token_adapter.trainable_tokens_delta"
 
 
 @dataclass(frozen=True)
@@ -43,54 +33,56 @@ class Target:
     in_features: int
     out_features: int
 
-    @property
-    def num_weights(self) -> int:
-        return self.rank * (self.in_features + self.out_features)
-
-    def shape(self, matrix: str) -> tuple[int, int]:
-        return (self.rank, self.in_features) if matrix == "A" else (self.out_features, self.rank)
+    def shape(self, part: str) -> tuple[int, ...]:
+        shapes = {"a": (self.rank, self.in_features), "b": (self.out_features, self.rank)}
+        return shapes.get(part, (self.out_features,))
 
 
 class Adapters:
-    """All adapters of a model, from the options or from a peft folder."""
+    """All that a model trains, from the options or from a peft folder."""
 
-    def __init__(self, options: Options, architecture: Architecture) -> None:
-        self.seed = options.seed
-        self.folder = Path(options.init_adapter).expanduser() if options.init_adapter else None
-        self.config = _read_config(self.folder) if self.folder else _new_config(options)
-        linears = {
-            path: linear
-            for index in range(architecture.num_layers)
-            for path, linear in architecture.linears(index).items()
+    def __init__(self, options: Options, model: Architecture, option: str = "init_adapter") -> None:
+        """`option` is the one that names the folder."""
+        given = getattr(options, option)
+        self.seed, self.folder = options.seed, Path(given).expanduser() if given else None
+        self.config = read_config(self.folder, option) if self.folder else new_config(options)
+        self._stored_shapes = _shapes_in(self.folder / WEIGHTS_FILE, option) if self.folder else {}
+        self.saved = self._saved(model)
+        """The modules that are trained whole."""
+        self.targets = self._targets(model)
+        self.rows = self._rows(model)
+        """The trained token ids of the embedding and of the head. A tied head has no entry."""
+
+        parts = list(LORA_SUFFIXES)[: 2 + self.config.use_dora]
+        self.shapes = {
+            f"{PREFIX}{path}.{LORA_SUFFIXES[part]}": target.shape(part)
+            for path, target in self.targets.items()
+            for part in parts
         }
-        names = sorted({path.rsplit(".", 1)[1] for path in linears})
-        if self.config.target_modules == "all-linear":
-            self.config.target_modules = set(names)
-        self.targets = {
-            path: self._target(path, linear)
-            for path, linear in linears.items()
-            if check_target_module_exists(self.config, path)
-        }
-        by_layer = [
-            [self.targets[path] for path in paths if path in self.targets]
-            for paths in map(architecture.linears, range(architecture.num_layers))
+        """Of every trained tensor, under peft's name for it."""
+        for path in self.saved:
+            named = model.part(path).named_parameters(PREFIX + path)
+            self.shapes |= {name: tuple(weight.shape) for name, weight in named}
+        for path, ids in self.rows.items():
+            self.shapes[f"{PREFIX}{path}.{ROWS_SUFFIX}"] = len(ids), model.config.hidden_size
+
+        layers = list(map(model.layer, range(model.num_layers)))
+        self.weights_per_layer = list(map(self._weights_in, layers))
+        self.ranks_per_layer = [
+            sum(self.targets[path].rank for path in model.linears(index) if path in self.targets)
+            for index in range(model.num_layers)
         ]
-        self.weights_per_layer = [sum(target.num_weights for target in own) for own in by_layer]
-        self.num_weights = sum(self.weights_per_layer)
-        self.ranks_per_layer = [sum(target.rank for target in own) for own in by_layer]
+        self.embedding_weights = self._weights_in(model.embedding)
+        self.is_tied = model.tied and model.embedding in self.rows and model.head not in self.saved
+        """Whether the head and the embedding share their trained rows."""
+        self.head_weights = self._weights_in(model.embedding if self.is_tied else model.head)
+        self.num_weights = sum(map(math.prod, self.shapes.values()))
         if self.folder:
-            self._check_tensors(self.folder / WEIGHTS_FILE)
-            return
-        for name in self.config.target_modules:
-            if not any(f".{path}".endswith(f".{name}") for path in self.targets):
-                raise UserError(
-                    f"lora_target_modules: no decoder layer has a linear layer called {name!r}. "
-                    f"Choose from {' '.join(names)}, or all-linear."
-                )
+            self._check_tensors(self.folder / WEIGHTS_FILE, option, model)
 
     def settings(self) -> dict[str, Any]:
         """What makes these the adapters that they are, under the options' names."""
-        found = {key: getattr(self.config, key) for key in _SUPPORTED}
+        found = {key: getattr(self.config, key) for key in SUPPORTED}
         names = {"r": "lora_r", "target_modules": "lora_target_modules"}
         return {names.get(k, k): sorted(v) if isinstance(v, set) else v for k, v in found.items()}
 
@@ -99,17 +91,22 @@ class Adapters:
         config = replace(self.config, base_model_name_or_path=source.name, revision=source.revision)
         return json.dumps(config.to_dict(), indent=2, sort_keys=True, default=sorted)
 
-    def initial(self, path: str, matrix: str) -> Tensor:
-        """A float32 starting matrix: the stored one, or one drawn as peft draws it."""
-        name, target = tensor_name(path, matrix), self.targets[path]
-        if self.folder:
-            with safe_open(self.folder / WEIGHTS_FILE, "pt") as stored:
-                tensor: Tensor = stored.get_tensor(name).to(torch.float32, copy=True)
-            return tensor
-        tensor = torch.zeros(target.shape(matrix))
-        if matrix == "A":
-            generator = seeded(name, self.seed, tensor.device)
-            nn.init.kaiming_uniform_(tensor, a=math.sqrt(5), generator=generator)
+    def stored(self, name: str) -> Tensor | None:
+        """In float32, if there is a folder."""
+        if not self.folder:
+            return None
+        with safe_open(self.folder / WEIGHTS_FILE, "pt") as file:
+            tensor: Tensor = file.get_tensor(name).to(torch.float32, copy=True)
+        return tensor
+
+    def initial(self, path: str, part: str) -> Tensor:
+        """The stored A or B, or one drawn as peft draws it."""
+        name = f"{PREFIX}{path}.{LORA_SUFFIXES[part]}"
+        if (tensor := self.stored(name)) is None:
+            tensor = torch.zeros(self.shapes[name])
+            if part == "a":
+                generator = seeded(name, self.seed, tensor.device)
+                nn.init.kaiming_uniform_(tensor, a=math.sqrt(5), generator=generator)
         return tensor
 
     def channel_keys(self, path: str) -> Tensor:
@@ -117,61 +114,108 @@ class Adapters:
         keys = torch.empty(self.targets[path].in_features, dtype=torch.int32)
         return keys.random_(-(2**31), 2**31, generator=seeded(path, self.seed, keys.device))
 
-    def _target(self, path: str, linear: nn.Linear) -> Target:
-        ranks, alphas = self.config.rank_pattern or {}, self.config.alpha_pattern or {}
-        rank = ranks.get(get_pattern_key(ranks, path), self.config.r)
-        alpha = alphas.get(get_pattern_key(alphas, path), self.config.lora_alpha)
-        scale = alpha / (math.sqrt(rank) if self.config.use_rslora else rank)
-        return Target(rank, scale, linear.in_features, linear.out_features)
+    def _weights_in(self, path: str) -> int:
+        own = (shape for name, shape in self.shapes.items() if name.startswith(f"{PREFIX}{path}."))
+        return sum(map(math.prod, own))
 
-    def _check_tensors(self, file: Path) -> None:
-        try:
-            with safe_open(file, "pt") as stored:
-                names = stored.keys()
-                found = {name: tuple(stored.get_slice(name).get_shape()) for name in names}
-        except (OSError, SafetensorError) as error:
-            raise UserError(f"init_adapter: cannot read {file}: {error}") from None
-        wanted = {
-            tensor_name(path, matrix): target.shape(matrix)
-            for path, target in self.targets.items()
-            for matrix in "AB"
+    def _targets(self, model: Architecture) -> dict[str, Target]:
+        config, found = self.config, {}
+        linears = {
+            p: s for index in range(model.num_layers) for p, s in model.linears(index).items()
         }
-        for name in sorted(found.keys() | wanted.keys()):
-            if found.get(name) != wanted.get(name):
+        names = sorted({path.rsplit(".", 1)[1] for path in linears})
+        if config.target_modules in ("all-linear", {"all-linear"}):
+            config.target_modules = set(names)
+        config.fan_in_fan_out = any(map(model.is_transposed, linears))
+        ranks, alphas = config.rank_pattern or {}, config.alpha_pattern or {}
+        for path, (outputs, inputs) in linears.items():
+            if check_target_module_exists(config, path):
+                rank = ranks.get(get_pattern_key(ranks, path), config.r)
+                alpha = alphas.get(get_pattern_key(alphas, path), config.lora_alpha)
+                scale = alpha / (math.sqrt(rank) if config.use_rslora else rank)
+                found[path] = Target(rank, scale, inputs, outputs)
+        if self.folder:
+            return found
+        if beyond := [n for n in config.layers_to_transform or () if n >= model.num_layers]:
+            raise UserError(f"layers_to_transform: {beyond[0]} is past the model's last layer.")
+        for name in config.target_modules:
+            if not any(f".{path}".endswith(f".{name}") for path in found):
                 raise UserError(
-                    f"init_adapter: {name} is {found.get(name, 'absent')} in {file}, but plain "
-                    f"LoRA on this model's layers needs it to be {wanted.get(name, 'absent')}."
+                    f"lora_target_modules: no decoder layer has a linear layer called {name!r}. "
+                    f"Choose from {' '.join(names)}, or all-linear."
                 )
-        if not wanted:
-            raise UserError(f"init_adapter: {file} adapts no layer of this model.")
+        for option, pattern in (("rank_pattern", ranks), ("alpha_pattern", alphas)):
+            if unused := pattern.keys() - {get_pattern_key(pattern, path) for path in found}:
+                raise UserError(f"{option}: {unused.pop()} matches no adapted layer.")
+        # peft would adapt modules of the same names elsewhere too, such as in a vision tower.
+        others = (path for path, _ in model.skeleton.named_modules() if path not in linears)
+        if any(check_target_module_exists(config, path) for path in others):
+            config.target_modules, config.layers_to_transform = (
+                "|".join(map(re.escape, found)),
+                None,
+            )
+        return found
+
+    def _saved(self, model: Architecture) -> list[str]:
+        """A name stands for the last parts of a path. To older peft, part of a part is enough."""
+        found, stored = [], self._stored_shapes
+        for name in self.config.modules_to_save or ():
+            paths = [
+                path
+                for path, _ in model.skeleton.named_modules()
+                if f".{path}".endswith(f".{name}")
+                or (path.endswith(name) and f"{PREFIX}{path}.weight" in stored)
+            ]
+            for path in paths or [name]:
+                is_inside = paths and (path == model.norm or path.startswith(f"{model.layers}."))
+                is_norm = is_inside and {p.dim() for p in model.part(path).parameters()} == {1}
+                if not is_norm and path not in (model.embedding, model.head):
+                    raise UserError(
+                        f"modules_to_save: {path} is not the model's embedding, its head, or a "
+                        f"norm. The first two are {model.embedding} and {model.head}."
+                    )
+            found += paths
+        self.config.modules_to_save = list(dict.fromkeys(found)) or None
+        return list(dict.fromkeys(found))
+
+    def _rows(self, model: Architecture) -> dict[str, list[int]]:
+        given = self.config.trainable_token_indices or {}
+        if isinstance(given, list):
+            # To peft, a list means the embedding. A token is no use unless the head has it too.
+            paths = [model.embedding] + [model.head] * (not self.folder and not model.tied)
+            given = {path: given for path in paths if path not in self.saved}
+            if model.head in given:
+                self.config.trainable_token_indices = given
+        found = {}
+        for name, ids in given.items():
+            path = next((p for p in (model.embedding, model.head) if p.endswith(name)), None)
+            if not path or (model.tied and (path == model.head or model.head in self.saved)):
+                raise UserError(f"trainable_token_indices: rows of {name} cannot be trained here.")
+            if max(ids) >= (count := len(model.part(path).weight)):
+                raise UserError(f"trainable_token_indices: {max(ids)} is past the {count} tokens.")
+            found[path] = ids
+        if self.config.trainable_token_indices and not found:
+            self.config.trainable_token_indices = None
+        return found
+
+    def _check_tensors(self, file: Path, option: str, model: Architecture) -> None:
+        found = dict(self._stored_shapes)
+        if self.is_tied:  # peft stores the same rows again
+            found.pop(f"{PREFIX}{model.head}.{ROWS_SUFFIX}", None)
+        for name in sorted(found.keys() | self.shapes.keys()):
+            if found.get(name) != self.shapes.get(name):
+                raise UserError(
+                    f"{option}: {name} is {found.get(name, 'absent')} in {file}, but its settings "
+                    f"on this model need it to be {self.shapes.get(name, 'absent')}."
+                )
+        if not self.targets:
+            raise UserError(f"{option}: {file} adapts no layer of this model.")
 
 
-def _new_config(options: Options) -> LoraConfig:
-    names = options.lora_target_modules
-    return LoraConfig(
-        task_type="CAUSAL_LM",
-        r=options.lora_r,
-        lora_alpha=options.lora_alpha,
-        lora_dropout=options.lora_dropout,
-        target_modules="all-linear" if names == ["all-linear"] else names,
-    )
-
-
-def _read_config(folder: Path) -> LoraConfig:
+def _shapes_in(file: Path, option: str) -> dict[str, tuple[int, ...]]:
     try:
-        stored = dict(json.loads((folder / CONFIG_FILE).read_bytes()))
-        settings = {key: stored[key] for key in _SUPPORTED if key in stored}
-        config = LoraConfig(task_type="CAUSAL_LM", **settings)
-    except (OSError, ValueError, TypeError) as error:
-        raise UserError(f"init_adapter: cannot read {folder / CONFIG_FILE}: {error}") from None
-    if stored.get("peft_type") != "LORA" or not config.target_modules:
-        raise UserError(f"init_adapter: {folder} is not a LoRA adapter with target_modules.")
-    for key in _UNSUPPORTED:
-        if stored.get(key):
-            raise UserError(f"init_adapter: {folder} sets {key}, which is not supported.")
-    # These methods subtract the starting adapter from the base, which is then another model.
-    if str(stored.get("init_lora_weights")).startswith(
-        ("pissa", "olora", "corda", "loftq", "lora_ga")
-    ):
-        raise UserError(f"init_adapter: {folder} needs an altered base; convert it to plain LoRA.")
-    return config
+        with safe_open(file, "pt") as stored:
+            names = stored.keys()
+            return {name: tuple(stored.get_slice(name).get_shape()) for name in names}
+    except (OSError, SafetensorError) as error:
+        raise UserError(f"{option}: cannot read {file}: {error}") from None

@@ -1,40 +1,67 @@
 """The stock model without weights, and where its parts are."""
 
 from copy import deepcopy
+from functools import cached_property
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from transformers import AutoModelForCausalLM, PreTrainedConfig
+from torch import nn
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM, PreTrainedConfig
+from transformers.pytorch_utils import Conv1D
 
-from ..errors import UserError
+from ..errors import UserError, first_line
 from .attention import ATTENTION
+from .probes import logit_shaping
 
 SIBLINGS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
 """Linear layers that read the same input, in the order that the stock layer calls them."""
 SUITS_FP8 = ("gate_proj", "gate_up_proj")
 """The stacks that run in FP8 forward. Outliers in the others' inputs magnify its rounding."""
+COMPILED = ("llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3_text", "phi3", "gptj")
+"""The families whose layers are known to compile whole. Others run as plain torch."""
+_NORMS = ("norm", "ln_f", "final_layernorm", "final_layer_norm", "norm_f")
+_NOISE = ("dropout", "pdrop", "layerdrop", "jitter_noise")
 
 
 class Architecture:
-    """A meta-device skeleton. Parts are named by their path in the stock causal-LM model."""
+    """A skeleton on the meta device. Parts are named by their path in the stock causal-LM model."""
 
-    embedding = "model.embed_tokens"
-    norm = "model.norm"
-    head = "lm_head"
-    layers = "model.layers"
+    def __init__(self, config: PreTrainedConfig, max_length: int, dtype: torch.dtype) -> None:
+        self.max_length, self.dtype, self.family = max_length, dtype, config.model_type
+        if (
+            getattr(config, "is_encoder_decoder", False)
+            or type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING
+        ):
+            raise self.refusal("it is not a decoder-only language model")
+        try:
+            self._find_parts(_skeleton(without_noise(config), dtype))
+        except UserError:
+            raise
+        except Exception as error:  # a family's own code may raise anything
+            raise self.refusal(f"it cannot be built in stages ({first_line(error)})") from None
 
-    def __init__(self, config: PreTrainedConfig, max_length: int) -> None:
-        _check_supported(config, max_length)
-        self.max_length = max_length
-        self.quantization = _stored_format(getattr(config, "quantization_config", None) or {})
-        """The format of a checkpoint that is already quantized."""
-        with torch.device("meta"):
-            self.skeleton = AutoModelForCausalLM.from_config(
-                deepcopy(config), attn_implementation=ATTENTION
-            )
-        self.config = self.skeleton.config
+    def _find_parts(self, skeleton: Any) -> None:
+        self.skeleton = skeleton
+        self.config = self.skeleton.config.get_text_config()
         self.num_layers: int = self.config.num_hidden_layers
+        self.tied: bool = getattr(self.skeleton.config, "tie_word_embeddings", False)
+
+        paths = {module: path for path, module in self.skeleton.named_modules()}
+        self.embedding = paths[self.skeleton.get_input_embeddings()]
+        self.head = paths.get(self.skeleton.get_output_embeddings(), "")
+        self.decoder = self.embedding.rpartition(".")[0]
+        """What holds the embedding, the layers and the final norm."""
+        children = dict(self.part(self.decoder).named_children())
+        lists = [name for name, child in children.items() if isinstance(child, nn.ModuleList)]
+        if len(lists) != 1 or len(children[lists[0]]) != self.num_layers or not self.head:
+            raise self.refusal("it is not an embedding, one list of decoder layers and a head")
+        self.layers = f"{self.decoder}.{lists[0]}"
+        self.norm = next((f"{self.decoder}.{name}" for name in _NORMS if name in children), None)
+        self.rotary: nn.Module | None = children.get("rotary_emb")
+        self._check()
+
+    def refusal(self, reason: str) -> UserError:
+        return UserError(f"model_name_or_path: this {self.family} model cannot be used: {reason}.")
 
     def layer(self, index: int) -> str:
         return f"{self.layers}.{index}"
@@ -43,59 +70,85 @@ class Architecture:
         """The embedding, each decoder layer, and the head."""
         return [self.embedding, *map(self.layer, range(self.num_layers)), self.head]
 
-    def part(self, path: str) -> nn.Module:
-        module: nn.Module = self.skeleton.get_submodule(path)
-        return module
+    def part(self, path: str) -> Any:
+        return self.skeleton.get_submodule(path)
 
-    def linears(self, index: int) -> dict[str, nn.Linear]:
-        """A decoder layer's linear layers, by full path."""
+    def linears(self, index: int) -> dict[str, tuple[int, int]]:
+        """The outputs and inputs of a decoder layer's linear layers, by full path."""
         modules = self.part(self.layer(index)).named_modules(prefix=self.layer(index))
-        return {path: module for path, module in modules if isinstance(module, nn.Linear)}
+        return {
+            path: tuple(module.weight.shape)[:: -1 if self.is_transposed(path) else 1]
+            for path, module in modules
+            if type(module) in (nn.Linear, Conv1D)
+        }
+
+    def is_transposed(self, path: str) -> bool:
+        return isinstance(self.part(path), Conv1D)
 
     def stacks(self, index: int) -> list[list[str]]:
         """The same paths, with siblings grouped."""
-        groups: dict[tuple[str, str], list[str]] = {}
-        for path in self.linears(index):
-            parent, name = path.rsplit(".", 1)
-            first = next((group[0] for group in SIBLINGS if name in group), name)
-            groups.setdefault((parent, first), []).append(path)
+        linears = self.linears(index)
+        groups = {path: [path] for path in linears}
+        for parent in {path.rpartition(".")[0] for path in linears}:
+            for paths in ([f"{parent}.{name}" for name in names] for names in SIBLINGS):
+                if groups.keys() >= set(paths) and len({linears[path][1] for path in paths}) == 1:
+                    groups = {k: v for k, v in groups.items() if k not in paths[1:]} | {
+                        paths[0]: paths
+                    }
         return list(groups.values())
 
-    def rotary_table(self, device: torch.device, dtype: torch.dtype) -> Tensor:
-        """The stock cosines and sines of every position: (2, max_length, head dim)."""
-        rotary = type(self.skeleton.model.rotary_emb)(self.config).to(device)
-        positions = torch.arange(self.max_length, device=device)[None]
-        return torch.cat(rotary(torch.empty(0, dtype=dtype, device=device), positions))
-
-
-def _stored_format(settings: dict[str, Any]) -> str | None:
-    if not settings:
-        return None
-    if (method := settings.get("quant_method", "bitsandbytes")) != "bitsandbytes":
-        raise UserError(
-            f"model_name_or_path: this checkpoint is quantized with {method}, and only "
-            "bitsandbytes is supported. Name its 16-bit original, which is quantized as it loads."
+    @property
+    def num_weights(self) -> int:
+        """Of the language model."""
+        head = (
+            p
+            for name, p in self.part(self.head).named_parameters()
+            if name == "bias" or not self.tied
         )
-    if not settings.get("load_in_4bit"):
-        return "int8"
-    name = "nf4" if settings.get("bnb_4bit_quant_type") == "nf4" else "fp4"
-    return name if settings.get("bnb_4bit_use_double_quant") else f"{name}-single"
+        return int(sum(each.numel() for each in (*self.part(self.decoder).parameters(), *head)))
+
+    @property
+    def head_dim(self) -> int:
+        found = getattr(self.config, "head_dim", None)
+        return int(found or self.config.hidden_size // self.config.num_attention_heads)
+
+    @property
+    def is_capped(self) -> bool:
+        """Whether attention scores are soft-capped."""
+        return bool(getattr(self.config, "attn_logit_softcapping", None))
+
+    @cached_property
+    def logit_shaping(self) -> tuple[float, float]:
+        """The scale and the soft cap, 0 for none, that the stock model gives the head's output."""
+        return logit_shaping(self.skeleton, self.part(self.decoder), self.part(self.head))
+
+    def _check(self) -> None:
+        if self.config is not self.skeleton.config and self.family != "gemma3":
+            raise self.refusal("of multimodal models, only Gemma 3's text part is supported")
+        for name, weight in self.part(self.layers).named_parameters():
+            if "experts" in name and weight.dim() == 3:
+                raise self.refusal("mixtures of experts are not supported")
+        positions = getattr(self.config, "max_position_embeddings", None)
+        if positions and not hasattr(self.rotary, "rope_type"):  # positions come from a table
+            self.max_length = min(self.max_length, positions)
 
 
-def _check_supported(config: PreTrainedConfig, max_length: int) -> None:
-    if config.model_type != "llama":
-        raise UserError(
-            f"model_name_or_path: this is a {config.model_type!r} model; only 'llama' is supported."
-        )
-    if config.attention_dropout:
-        raise UserError("model_name_or_path: attention_dropout in config.json must be 0.")
-    rope = config.rope_parameters
-    # Past this length these two choose their frequencies per example, and one table would be wrong.
-    limit = {
-        "dynamic": config.max_position_embeddings,
-        "longrope": rope.get("original_max_position_embeddings", config.max_position_embeddings),
-    }.get(rope["rope_type"], max_length)
-    if max_length > limit:
-        raise UserError(
-            f"max_length: with {rope['rope_type']} RoPE, this model takes at most {limit} tokens."
-        )
+def _skeleton(config: PreTrainedConfig, dtype: torch.dtype) -> Any:
+    """Its buffers, such as RoPE's frequencies, get their values as in `from_pretrained`."""
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(config, attn_implementation=ATTENTION, dtype=dtype)
+    for module in model.modules():
+        for name, buffer in list(module.named_buffers(recurse=False)):
+            setattr(module, name, torch.zeros_like(buffer, device="cpu"))
+        module._is_hf_initialized = not any(True for _ in module.buffers())
+    model.initialize_weights()
+    return model
+
+
+def without_noise(config: PreTrainedConfig) -> PreTrainedConfig:
+    """A copy with the model's own dropout off: a frozen model is trained as it will be used."""
+    config = deepcopy(config)
+    for name, value in vars(text := config.get_text_config()).items():
+        if name.endswith(_NOISE) and isinstance(value, float):
+            setattr(text, name, 0.0)
+    return config

@@ -18,17 +18,17 @@ def _packed_attention(
     value: Tensor,
     attention_mask: None,
     *,
-    scaling: float,
     keys: Tensor,
     bounds: Tensor,
     host_bounds: Tensor,
     fused: bool,
+    scaling: float | None = None,
     sliding_window: int | None = None,
     softcap: float | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
     q, k, v = (t.squeeze(0).transpose(0, 1) for t in (query, key, value))  # (tokens, heads, dim)
-    scoring = Scoring(scaling, sliding_window or 0, softcap or 0.0)
+    scoring = Scoring(scaling or q.shape[2] ** -0.5, sliding_window or 0, softcap or 0.0)
     if fused:
         return fused_attention(q, k, v, keys, bounds, host_bounds, scoring)[None], None
     return plain_attention(q, k, v, keys, host_bounds, scoring)[None], None

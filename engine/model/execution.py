@@ -15,7 +15,7 @@ from torch.utils.checkpoint import (
 
 from ..kernels.attention import attention
 from ..kernels.join import teach_compiler
-from ..kernels.matmul import frozen_matmul
+from ..kernels.matmul import frozen_matmul, row_norms
 from .row import Row
 
 
@@ -23,28 +23,34 @@ def _call(
     fused: bool,
     layer: Any,
     hidden: Tensor,
-    rotary_table: Tensor,
+    rotary_table: Tensor | None,
     positions: Tensor,
     dropout_keys: Tensor,
     keys: Tensor,
     bounds: Tensor,
     host_bounds: Tensor,
 ) -> Any:
-    cos, sin = rotary_table[:, None, positions]
+    rotary = {}
+    if rotary_table is not None:
+        first, second = (
+            rotary_table if rotary_table.dim() == 4 else rotary_table[:, None, positions]
+        )
+        rotary["position_embeddings"] = first, second
     if layer.lora_dropout.share:
         layer.lora_dropout.token_keys = dropout_keys if layer.training else None
     output = layer(
         hidden,
         attention_mask=None,
-        position_embeddings=(cos, sin),
+        position_ids=positions[None],
         keys=keys,
         bounds=bounds,
         host_bounds=host_bounds,
         fused=fused,
+        **rotary,
     )
     if layer.lora_dropout.share:
         layer.lora_dropout.token_keys = None
-    return output
+    return output[0] if isinstance(output, tuple) else output
 
 
 def _policy(kept: tuple[str, ...], context: Any, operator: Any, *_: Any, **__: Any) -> Any:
@@ -62,11 +68,11 @@ def _keeping(*operators: Any) -> Any:
 # Even a layer that keeps its activations redoes the elementwise work, which fuses into backward
 # kernels at almost no cost. One that drops them still skips its last matmul, whose output no
 # gradient needs. Both keep the adapters' narrow products, the only plain matmuls in a layer.
-_KEEP = _keeping(torch.ops.aten.mm.default, frozen_matmul, attention)
-_RECOMPUTE = _keeping(torch.ops.aten.mm.default)
+_KEEP = _keeping(torch.ops.aten.mm.default, row_norms, frozen_matmul, attention)
+_RECOMPUTE = _keeping(torch.ops.aten.mm.default, row_norms)
 
 
-def _fast_call(recompute: bool, layer: nn.Module, *tensors: Tensor) -> Any:
+def _fast_call(recompute: bool, layer: nn.Module, *tensors: Any) -> Any:
     if not torch.is_grad_enabled():
         return _call(True, layer, *tensors)
     context = _RECOMPUTE if recompute else _KEEP
@@ -105,7 +111,12 @@ def run_norm(norm: nn.Module, hidden: Tensor, chosen: Tensor, fast: bool) -> Any
 
 
 def run_layer(
-    layer: nn.Module, hidden: Tensor, rotary_table: Tensor, row: Row, fast: bool, recompute: bool
+    layer: nn.Module,
+    hidden: Tensor,
+    rotary_table: Tensor | None,
+    row: Row,
+    fast: bool,
+    recompute: bool,
 ) -> Any:
     """The layer's output for `hidden`, (1, tokens, width)."""
     integers = (row.positions, row.dropout_keys, row.keys, row.bounds, row.host_bounds)
@@ -114,6 +125,8 @@ def run_layer(
         torch._dynamo.mark_dynamic(hidden, 1)
         for tensor in integers:
             torch._dynamo.mark_dynamic(tensor, tensor.dim() - 1)
+        if rotary_table is not None and rotary_table.dim() == 4:
+            torch._dynamo.mark_dynamic(rotary_table, 2)
         return _compiled()(recompute, layer, hidden, rotary_table, *integers)
     call: Any = partial(checkpoint, _call, use_reentrant=False) if recompute else _call
     return call(False, layer, hidden, rotary_table, *integers)

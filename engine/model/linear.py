@@ -9,8 +9,9 @@ from torch.nn import functional
 
 from ..kernels import eight_bit
 from ..kernels.dropout import dropout
-from ..kernels.matmul import Precision, lora_matmul
+from ..kernels.matmul import Precision, lora_matmul, row_norms
 from ..kernels.stacks import Stack
+from .trained import Trained
 
 
 class Dropout:
@@ -21,16 +22,18 @@ class Dropout:
         self.token_keys: Tensor | None = None
 
 
-class Lora(nn.Module):
-    """The float32 adapter of the linear layer at `path`."""
+class Lora(Trained):
+    """The float32 adapter of one linear layer. Under DoRA it has a magnitude too."""
 
     channel_keys: Tensor
+    magnitude: nn.Parameter
 
-    def __init__(self, path: str, a: Tensor, b: Tensor, scale: float, channel_keys: Tensor) -> None:
-        super().__init__()
+    def __init__(
+        self, names: dict[str, str], a: Tensor, b: Tensor, scale: float, channel_keys: Tensor
+    ) -> None:
+        super().__init__(**names)
         self.register_buffer("channel_keys", channel_keys, persistent=False)
-        self.path, self.scale = path, scale
-        self.a, self.b = nn.Parameter(a), nn.Parameter(b)
+        self.a, self.b, self.scale = nn.Parameter(a), nn.Parameter(b), scale
 
 
 class StackedLinear(nn.Module):
@@ -61,6 +64,7 @@ class StackedLinear(nn.Module):
         self.dropout = dropout
         self.adapters = nn.ModuleList(adapters)
         self.register_buffer("bias", bias, persistent=False)
+        self.is_dora = any("magnitude" in lora.names for lora in adapters)
         self.outputs: list[Tensor | None] = [None] * len(stack.widths)
 
         self.part_names = tuple(f"part_{index}" for index in range(len(parts)))
@@ -79,18 +83,33 @@ class StackedLinear(nn.Module):
         return [getattr(self, name) for name in self.part_names]
 
     def forward(self, x: Tensor) -> Tensor:
-        parts, x, dropped = self.parts(), x.squeeze(0), []
+        parts, is_batch, dropped = self.parts(), x.dim() == 3, []
+        x = x.squeeze(0) if is_batch else x
         if (keys := self.dropout.token_keys) is not None:
             dropped = [dropout(x, keys, a.channel_keys, self.dropout.share) for a in self.adapters]
         forward = Precision(self.matmuls[0], self.scales) if self.training else Precision()
         backward = Precision(self.matmuls[1], self.scales_back)
         ys = lora_matmul(x, self.stack, parts, self._lora(x.dtype), dropped, forward, backward)
+        if self.is_dora:
+            scaled = zip(ys, self.members(), self.norms(x.dtype), strict=True)
+            ys = tuple((y * (d.magnitude / n)).to(y.dtype) if d else y for y, d, n in scaled)
         if self.bias is not None:
             ys = tuple(map(torch.add, ys, self.bias.split(self.stack.widths)))
-        first, *others = (y[None] for y in ys)
+        first, *others = (y[None] if is_batch else y for y in ys)
         for member, output in enumerate(others, 1):
             self.outputs[member] = output
         return first
+
+    def members(self) -> list[Lora | None]:
+        """Each one's adapter."""
+        adapters = iter(self.adapters)
+        return [next(adapters) if rank else None for rank in self.stack.ranks]
+
+    def norms(self, dtype: torch.dtype) -> Sequence[Tensor]:
+        """Of the rows of each member's adapted matrix. DoRA passes no gradient through them."""
+        each_a, b = self._lora(dtype)  # type: ignore[misc]
+        found: Tensor = row_norms(self.parts(), torch.cat(each_a).detach(), b.detach(), *self.stack)
+        return found.split(list(self.stack.widths))
 
     def _lora(self, dtype: torch.dtype) -> tuple[list[Tensor], Tensor] | None:
         if not self.adapters:

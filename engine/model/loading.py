@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from copy import deepcopy
-from functools import cached_property
+from functools import cache
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -10,55 +10,83 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import UserError
-from ..kernels.formats import FORMATS
+from ..kernels.formats import format_named
 from ..kernels.host import mapped
 from ..kernels.stacks import Stack
-from .adapters import Adapters
+from .adapters import LORA_SUFFIXES, PREFIX, ROWS_SUFFIX, Adapters
 from .architecture import SUITS_FP8, Architecture
 from .linear import Dropout, Lora, Sibling, StackedLinear
-from .source import Source, seeded
+from .probes import Entry
+from .rotary import Rotary
+from .source import seeded
+from .trained import PatchedEmbedding, TokenRows, Whole
+from .weights import Weights
 
 
 class Loader:
-    """Builds parts on one device. With no `source`, their weights are random."""
+    """Builds parts on one device. With no `weights`, they are random."""
 
     def __init__(
         self,
         architecture: Architecture,
         adapters: Adapters,
-        source: Source | None,
+        weights: Weights | None,
         quantization: str,
         matmul: str,
         device: torch.device,
-        dtype: torch.dtype,
+        is_quantized: bool = False,
     ) -> None:
-        self.architecture, self.adapters, self.source = architecture, adapters, source
-        self.quantization, self.matmul = quantization, matmul
-        self.device, self.dtype = device, dtype
+        """`is_quantized` says that the checkpoint holds its matrices in that format already."""
+        self.architecture, self.adapters, self.weights = architecture, adapters, weights
+        self.quantization, self.matmul, self._is_quantized = quantization, matmul, is_quantized
+        self.device, self.dtype = device, architecture.dtype
         self.after_layer: Callable[[], None] = lambda: None
         self._tables = WeakValueDictionary[tuple[str, bool], nn.Parameter]()
+        self._rows: dict[str, TokenRows] = {}
+        self._rotary = cache(lambda layer_type: Rotary(architecture, layer_type, device))
 
-    @cached_property
-    def rotary_table(self) -> Tensor:
-        return self.architecture.rotary_table(self.device, self.dtype)
+    def rotary(self, index: int) -> Rotary | None:
+        types = getattr(self.architecture.config, "layer_types", None)
+        return self._rotary(types and types[index]) if self.architecture.rotary else None
 
-    def embedding(self, on_host: bool) -> nn.Module:
-        embedding = self._copy(self.architecture.embedding)
-        embedding.weight = self.table(self.architecture.embedding, on_host)
-        return embedding
+    def entry(self, on_host: bool) -> Entry:
+        model = self.architecture
+        unused = [model.rotary, model.part(model.norm) if model.norm else None]
+        entry = Entry(model.part(model.decoder), model.part(model.layers), unused)
+        embedding, name = entry.decoder.get_input_embeddings(), model.embedding.rpartition(".")[2]
+        embedding.weight = self.table(model.embedding, on_host)
+        if tokens := self.token_rows(model.embedding, embedding.weight):
+            setattr(entry.decoder, name, PatchedEmbedding(embedding, tokens))
+        self._fill(entry.decoder, model.decoder)
+        return entry
 
     def norm(self) -> nn.Module:
-        return self._fill(self._copy(self.architecture.norm), self.architecture.norm)
+        path = self.architecture.norm
+        return self._fill(self._copy(path), path) if path else nn.Identity()
+
+    def whole_head(self) -> Whole:
+        head = self._copy(path := self.architecture.head)
+        head.weight = self.table(path, False)
+        return self._fill(head, path)  # type: ignore[return-value]
+
+    def token_rows(self, path: str, table: Tensor) -> TokenRows | None:
+        """The trained rows of that table. A tied one's are one module on a rank."""
+        path = self.architecture.embedding if self.adapters.is_tied else path
+        if (ids := self.adapters.rows.get(path)) and path not in self._rows:
+            name = f"{PREFIX}{path}.{ROWS_SUFFIX}"
+            self._rows[path] = TokenRows(name, ids, self._start(name, table[ids]))
+        return self._rows.get(path)
 
     def decoder_layer(self, index: int) -> nn.Module:
         """The stock layer, with quantized and adapted linear layers."""
         prefix = self.architecture.layer(index)
-        if self.source:
-            self.source.read_ahead(prefix)
+        if self.weights:
+            self.weights.read_ahead(prefix)
         layer: Any = self._copy(prefix)
         layer.lora_dropout = dropout = Dropout(self.adapters.config.lora_dropout)
+        shapes = self.architecture.linears(index)
         for paths in self.architecture.stacks(index):
-            stacked = self._stacked(paths, dropout)
+            stacked = self._stacked({path: shapes[path] for path in paths}, dropout)
             for member, path in enumerate(paths):
                 module = Sibling(stacked, member) if member else stacked
                 layer.set_submodule(path.removeprefix(f"{prefix}."), module)
@@ -68,14 +96,11 @@ class Loader:
 
     def table(self, path: str, on_host: bool) -> nn.Parameter:
         """The embedding's or the head's matrix. Tied ones are a single tensor on a rank."""
-        name = f"{path}.weight"
-        if tied := self.architecture.config.tie_word_embeddings:
-            twins = (f"{self.architecture.embedding}.weight", f"{self.architecture.head}.weight")
-            stored = [twin for twin in twins if self.source and twin in self.source.shards]
-            if name not in stored:
-                name = (stored or twins)[0]
+        tied = self.architecture.tied
+        name = f"{self.architecture.embedding if tied else path}.weight"
+        name = self.weights.table_name(path) if self.weights else name
         if (table := self._tables.get((name, on_host))) is None:
-            values = self._read(name, torch.device("cpu") if on_host and self.source else None)
+            values = self.read(name, torch.device("cpu") if on_host and self.weights else None)
             values = mapped(values, self.device) if on_host else values
             # A tied checkpoint may store the same matrix twice.
             others = (other for key, other in self._tables.items() if tied and key[1] == on_host)
@@ -83,78 +108,108 @@ class Loader:
             self._tables[name, on_host] = table
         return table
 
-    def _stacked(self, paths: list[str], dropout: Dropout) -> StackedLinear:
-        linears: list[Any] = list(map(self.architecture.part, paths))
-        adapters = list(map(self._lora, paths))
-        stack = Stack(
-            self.quantization,
-            linears[0].in_features,
-            tuple(linear.out_features for linear in linears),
-            tuple(len(lora.a) if lora else 0 for lora in adapters),
-        )
-        parts = [part for path in paths for part in self._stored(path)]
-        has_bias = linears[0].bias is not None
-        sensitive = self.matmul == "fp8" and not paths[0].endswith(SUITS_FP8)
-        return StackedLinear(
-            stack,
+    def bias(self, path: str) -> Tensor | None:
+        return None if self.architecture.part(path).bias is None else self.read(f"{path}.bias")
+
+    def read(self, name: str, device: torch.device | None = None) -> Tensor:
+        """One tensor in the run's type: on its device, unless another is named."""
+        shape = self.architecture.skeleton.get_parameter(name).shape
+        if self.weights:
+            stored = self.weights.read(name, shape)
+            if device:
+                return stored.to(device, self.dtype)
+            # A copy, so that no weight keeps its file mapped. A card converts faster than the host.
+            return stored.to(self.device, copy=True).to(self.dtype)
+        tensor = torch.full(shape, not name.endswith("bias"), device=self.device, dtype=self.dtype)
+        if len(shape) > 1:
+            spread = getattr(self.architecture.config, "initializer_range", None) or 0.02
+            tensor.normal_(0, spread, generator=seeded(name, self.adapters.seed, self.device))
+        return tensor
+
+    def stored(self, path: str, shape: tuple[int, int]) -> list[Tensor]:
+        """A linear layer's matrix in its format: quantized now, or as the checkpoint has it."""
+        weight_format, weights = format_named(self.quantization), self.weights
+        if not weights or not self._is_quantized:
+            weight = self.read(f"{path}.weight")
+            is_transposed = self.architecture.is_transposed(path)
+            return weight_format.quantize(weight.T.contiguous() if is_transposed else weight)
+        stored = {
+            name.removeprefix(f"{path}."): weights.read(name).to(self.device, copy=True)
+            for name in weights.under(path)
+        }
+        try:
+            return weight_format.restore(stored, torch.Size(shape))
+        except (KeyError, ValueError) as error:
+            raise UserError(
+                f"{path} in {weights.source.name} is not {self.quantization}, as its config says "
+                f"({error}). Name the model's 16-bit original, which is quantized as it loads."
+            ) from None
+
+    def _stacked(self, shapes: dict[str, tuple[int, int]], dropout: Dropout) -> StackedLinear:
+        adapters, (first, *_) = list(map(self._lora, shapes)), shapes
+        widths = tuple(width for width, _ in shapes.values())
+        ranks = tuple(len(lora.a) if lora else 0 for lora in adapters)
+        parts = [part for each in shapes.items() for part in self.stored(*each)]
+        bias, biases = None, list(map(self.bias, shapes))
+        if any(each is not None for each in biases):
+            zeros = (torch.zeros(width, dtype=self.dtype, device=self.device) for width in widths)
+            bias = torch.cat([z if b is None else b for z, b in zip(zeros, biases, strict=True)])
+        sensitive = self.matmul == "fp8" and not first.endswith(SUITS_FP8)
+        stacked = StackedLinear(
+            Stack(self.quantization, shapes[first][1], widths, ranks),
             [torch.cat(parts)] if self.quantization == "none" else parts,
-            torch.cat([self._read(f"{path}.bias") for path in paths]) if has_bias else None,
+            bias,
             [lora for lora in adapters if lora],
             dropout,
             ("exact" if sensitive else self.matmul, self.matmul),
             self.dtype,
         )
+        norms = stacked.norms(self.dtype) if stacked.is_dora else ()
+        for lora, norm in zip(adapters, norms, strict=False):
+            if lora:
+                lora.magnitude = nn.Parameter(self._start(lora.names["magnitude"], norm))
+        return stacked
 
-    def _stored(self, path: str) -> list[Tensor]:
-        """A linear layer's matrix in its format: quantized now, or as the checkpoint has it."""
-        weight_format, source = FORMATS[self.quantization], self.source
-        if not source or not self.architecture.quantization:
-            return weight_format.quantize(self._read(f"{path}.weight"))
-        stored = {
-            name.removeprefix(f"{path}."): source.read(name).to(self.device, copy=True)
-            for name in source.shards
-            if name.startswith(f"{path}.")
-        }
-        try:
-            return weight_format.restore(stored, self._shape(f"{path}.weight"))
-        except (KeyError, ValueError) as error:
-            raise UserError(
-                f"{path} in {source.name} is not {self.quantization}, as its config.json says "
-                f"({error}). Name the model's 16-bit original, which is quantized as it loads."
-            ) from None
+    def _start(self, name: str, frozen: Tensor) -> Tensor:
+        """A trained tensor's first value: the stored one, or else that of the frozen model."""
+        stored = self.adapters.stored(name)
+        return (frozen if stored is None else stored).to(self.device, torch.float32, copy=True)
 
     def _lora(self, path: str) -> Lora | None:
         if path not in self.adapters.targets:
             return None
-        a, b = (self.adapters.initial(path, matrix).to(self.device) for matrix in "AB")
+        a, b = (self.adapters.initial(path, matrix).to(self.device) for matrix in "ab")
         keys = self.adapters.channel_keys(path).to(self.device)
-        return Lora(path, a, b, self.adapters.targets[path].scale, keys)
+        names = {part: f"{PREFIX}{path}.{suffix}" for part, suffix in LORA_SUFFIXES.items()}
+        names = {part: name for part, name in names.items() if name in self.adapters.shapes}
+        return Lora(names, a, b, self.adapters.targets[path].scale, keys)
 
     def _copy(self, path: str) -> nn.Module:
         config = self.architecture.config
-        return deepcopy(self.architecture.part(path), {id(config): config})
+        copied: nn.Module = deepcopy(self.architecture.part(path), {id(config): config})
+        return copied
 
     def _fill(self, module: nn.Module, prefix: str) -> nn.Module:
         for name, parameter in list(module.named_parameters()):
             if parameter.is_meta:
                 owner, _, attribute = name.rpartition(".")
-                frozen = nn.Parameter(self._read(f"{prefix}.{name}"), requires_grad=False)
+                frozen = nn.Parameter(self.read(f"{prefix}.{name}"), requires_grad=False)
                 setattr(module.get_submodule(owner), attribute, frozen)
+        for path, each in module.named_modules(prefix=prefix):
+            for name, buffer in list(each.named_buffers(recurse=False)):
+                is_saved = name not in each._non_persistent_buffers_set
+                if is_saved and self.weights and f"{path}.{name}" in self.weights.stored:
+                    buffer = self.weights.read(f"{path}.{name}", buffer.shape).to(
+                        buffer.dtype, copy=True
+                    )
+                setattr(each, name, buffer.to(self.device))
+        for name, each in list(module.named_modules()):
+            if (path := f"{prefix}.{name}".rstrip(".")) in self.adapters.saved and list(
+                each.parameters()
+            ):
+                names = {own: f"{PREFIX}{path}.{own}" for own, _ in each.named_parameters()}
+                values = {own: (n, self._start(n, getattr(each, own))) for own, n in names.items()}
+                if not name:
+                    return Whole(each, values)
+                module.set_submodule(name, Whole(each, values))
         return module
-
-    def _shape(self, name: str) -> torch.Size:
-        return torch.Size(self.architecture.skeleton.get_parameter(name).shape)
-
-    def _read(self, name: str, device: torch.device | None = None) -> Tensor:
-        shape = self._shape(name)
-        if self.source:
-            stored = self.source.read(name, shape)
-            if device:
-                return stored.to(device, self.dtype)
-            # A copy, so that no weight keeps its file mapped. A card converts faster than the host.
-            return stored.to(self.device, copy=True).to(self.dtype)
-        tensor = torch.ones(shape, device=self.device, dtype=self.dtype)
-        if len(shape) > 1:
-            generator = seeded(name, self.adapters.seed, self.device)
-            tensor.normal_(0, self.architecture.config.initializer_range, generator=generator)
-        return tensor

@@ -42,7 +42,9 @@ class Source:
         self.revision = revision
         self.trust_remote_code = trust_remote_code
         self._ahead: dict[str, Future[Tensor]] = {}
-        config_file = self.find("config.json")
+        config_file = None if folder.is_file() else self.find("config.json")
+        if config_file is None and (name.endswith(".gguf") or any(folder.glob("*.gguf"))):
+            raise UserError(f"model_name_or_path: {name} is GGUF. Name the model's original.")
         if config_file is None:
             raise UserError(f"model_name_or_path: {self._lacks('config.json')}.")
         if not self.is_local:
@@ -51,6 +53,17 @@ class Source:
             self.config: PreTrainedConfig = AutoConfig.from_pretrained(
                 config_file.parent, trust_remote_code=False
             )
+
+    @cached_property
+    def quantization(self) -> dict[str, Any]:
+        """How the checkpoint is quantized; AutoGPTQ kept that in a file of its own."""
+        own = getattr(self.config, "quantization_config", None) or {}
+        if own.get("quant_method", "gptq") != "gptq" or not (
+            file := self.find("quantize_config.json")
+        ):
+            return dict(own)
+        with self._reading(file.name):
+            return dict(json.loads(file.read_bytes()) | own)
 
     def find(self, filename: str) -> Path | None:
         """The file's local path, or None if the model has no such file."""
@@ -80,7 +93,7 @@ class Source:
     @cached_property
     def shards(self) -> dict[str, str]:
         """The file of each stored tensor."""
-        for filename in ("model.safetensors", "pytorch_model.bin"):
+        for filename in self._weight_files():
             if index := self.find(f"{filename}.index.json"):
                 with self._reading(index.name):
                     return dict(json.loads(index.read_bytes())["weight_map"])
@@ -90,10 +103,9 @@ class Source:
                     return dict.fromkeys(names, filename)
         raise UserError(f"model_name_or_path: {self._lacks('model.safetensors')}.")
 
-    def check_room(self, modules: Iterable[str]) -> None:
-        """For those files of these modules' tensors that are still to be downloaded."""
-        prefixes = tuple(f"{module}." for module in modules)
-        self._check_room({file for name, file in self.shards.items() if name.startswith(prefixes)})
+    def check_room(self, names: Iterable[str]) -> None:
+        """For those files of these tensors that are still to be downloaded."""
+        self._check_room({self.shards[name] for name in names})
 
     def fingerprint(self) -> str:
         """The commit; or a digest of the config and of each tensor's ends, however sharded."""
@@ -110,24 +122,26 @@ class Source:
         config.pop("transformers_version", None)
         return hashlib.sha256(json.dumps([config, digests], sort_keys=True).encode()).hexdigest()
 
-    def read_ahead(self, prefix: str) -> None:
-        """Starts to bring a module's tensors off the disk, while the card quantizes others."""
+    def read_ahead(self, names: Iterable[str]) -> None:
+        """Starts to bring these tensors off the disk, while the card quantizes others."""
         readers = ThreadPoolExecutor(NUM_READERS)
-        names = (name for name in self.shards if name.startswith(f"{prefix}."))
         self._ahead = {name: readers.submit(self._mapped, name) for name in names}
         readers.shutdown(wait=False)
 
-    def read(self, name: str, shape: torch.Size | None = None) -> Tensor:
+    def read(self, name: str) -> Tensor:
         """One tensor. Its file is mapped for this read alone, so host memory stays flat."""
-        if name not in self.shards:
-            raise UserError(f"The weights of {self.name} lack the tensor {name}.")
-        tensor = self._ahead.pop(name).result() if name in self._ahead else self._mapped(name)
-        if shape is not None and tensor.shape != shape:
-            raise UserError(
-                f"{name} in {self.name} has shape {tuple(tensor.shape)}, "
-                f"but its config.json implies {tuple(shape)}."
-            )
-        return tensor
+        return self._ahead.pop(name).result() if name in self._ahead else self._mapped(name)
+
+    def _weight_files(self) -> list[str]:
+        """The names that its weights may have, or with .index.json, their index."""
+        settings, names = self.quantization, ["model.safetensors", "pytorch_model.bin"]
+        if "bits" not in settings:
+            return names
+        stems = [f"gptq_model-{settings['bits']}bit-{settings.get('group_size')}g"]
+        stems += [Path(settings.get("model_file_base_name") or "model").name]
+        found = [file.name for file in Path(self.name).glob("*.safetensors") if self.is_local]
+        names += [stem + suffix for stem in stems for suffix in (".safetensors", ".bin", ".pt")]
+        return names + found * (len(found) == 1)
 
     def _check_room(self, filenames: set[str]) -> None:
         needed = 0

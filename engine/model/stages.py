@@ -5,6 +5,7 @@ row is integers. The last one returns each sequence's summed loss.
 """
 
 from collections.abc import Iterable
+from itertools import chain
 
 import torch
 from torch import Tensor, nn
@@ -13,12 +14,19 @@ from torch.nn import functional
 from ..kernels.attention import MAX_HEAD_DIM
 from ..kernels.head import Projection, head_losses
 from ..kernels.support import has_fast_path
-from .adapters import tensor_name
+from .architecture import COMPILED, Architecture
 from .execution import run_layer, run_norm
-from .linear import Lora, StackedLinear
+from .linear import StackedLinear
 from .loading import Loader
 from .row import Row
 from .stowing import Stowed
+from .trained import Slot, Trained, trained_logits, trained_losses
+
+
+def compiles(architecture: Architecture) -> bool:
+    """Whether its layers take the fast path on a card that has one."""
+    width = architecture.head_dim
+    return architecture.config.model_type in COMPILED and width % 8 == 0 and width <= MAX_HEAD_DIM
 
 
 class Embedding(nn.Module):
@@ -26,30 +34,23 @@ class Embedding(nn.Module):
 
     def __init__(self, loader: Loader, offloaded: bool = False) -> None:
         super().__init__()
-        self.embedding = loader.embedding(offloaded)
+        self.entry = loader.entry(offloaded)
 
     def forward(self, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
         input_ids, *row = inputs
-        return (self.embedding(input_ids), *row)
+        return (self.entry(input_ids, Row(*row).positions), *row)
 
 
 class Decoder(nn.Module):
-    rotary_table: Tensor
-
     def __init__(
         self, loader: Loader, index: int, recompute: bool, offloaded: bool = False
     ) -> None:
         super().__init__()
         self.layer = loader.decoder_layer(index)
-        self.register_buffer("rotary_table", loader.rotary_table, persistent=False)
+        self.rotary = loader.rotary(index)
         self.recompute = recompute
         self.trainable = bool(adapter_parameters(self))
-        head_dim = self.rotary_table.shape[-1]
-        self.fast = (
-            has_fast_path(loader.device, loader.dtype)
-            and head_dim % 8 == 0
-            and head_dim <= MAX_HEAD_DIM
-        )
+        self.fast = has_fast_path(loader.device, loader.dtype) and compiles(loader.architecture)
         self.stowed = None
         """The frozen matrices of an offloaded layer, which runs only within `Fetching`."""
         if offloaded:
@@ -62,7 +63,8 @@ class Decoder(nn.Module):
         if self.trainable and torch.is_grad_enabled() and not hidden.requires_grad:
             # The first adapted layer then runs the same compiled graph as the others.
             hidden = hidden.detach().requires_grad_()
-        hidden = run_layer(self.layer, hidden, self.rotary_table, row, self.fast, self.recompute)
+        table = self.rotary.table(row) if self.rotary else None
+        hidden = run_layer(self.layer, hidden, table, row, self.fast, self.recompute)
         return (hidden, *row)
 
 
@@ -72,17 +74,35 @@ class Head(nn.Module):
     def __init__(self, loader: Loader, offloaded: bool = False) -> None:
         super().__init__()
         self.norm = loader.norm()
-        self.weight, self.offloaded = loader.table(loader.architecture.head, offloaded), offloaded
-        self.fast = has_fast_path(loader.device, loader.dtype)
+        model = loader.architecture
+        self.fast = has_fast_path(loader.device, loader.dtype) and compiles(model)
+        self.whole, self.tokens = None, None
+        if model.head in loader.adapters.saved:
+            self.whole, self.weight, self.bias = loader.whole_head(), None, None
+        else:
+            self.weight, self.bias = loader.table(model.head, offloaded), loader.bias(model.head)
+            self.tokens = loader.token_rows(model.head, self.weight)
+        self._how = *model.logit_shaping, offloaded
+
+    def logits(self, hidden: Tensor, chosen: Tensor) -> Tensor:
+        """Of the chosen tokens, in float32."""
+        normed, head = run_norm(self.norm, hidden, chosen, False).detach(), self._projection()
+        return trained_logits(normed, head, self.tokens) if self.tokens else head.logits(normed)
 
     def forward(self, inputs: tuple[Tensor, ...]) -> Tensor:
-        hidden, row = inputs[0], Row(*inputs[1:])
+        hidden, row, head = inputs[0], Row(*inputs[1:]), self._projection()
         chosen = run_norm(self.norm, hidden, row.supervised, self.fast)
-        head = Projection(self.weight, on_host=self.offloaded)
-        losses = head_losses(chosen, head, row.targets).index_select(0, row.picks)
+        if self.whole or self.tokens:
+            losses = trained_losses(chosen, head, self.tokens, row.targets)
+        else:
+            losses = head_losses(chosen, head, row.targets)
         # In float64, where a difference of running sums loses nothing.
-        running = functional.pad(losses.double().cumsum(0), (1, 0))
+        running = functional.pad(losses.index_select(0, row.picks).double().cumsum(0), (1, 0))
         return running.index_select(0, row.pick_bounds).diff()
+
+    def _projection(self) -> Projection:
+        own = self.whole.cast() if self.whole else {"weight": self.weight, "bias": self.bias}
+        return Projection(own["weight"], own.get("bias"), *self._how)  # type: ignore[arg-type]
 
 
 def run_layers(layers: Iterable[nn.Module], x: Tensor, row: Row) -> Tensor:
@@ -93,14 +113,9 @@ def run_layers(layers: Iterable[nn.Module], x: Tensor, row: Row) -> Tensor:
     return outputs[0] if isinstance(outputs, tuple) else outputs
 
 
-def adapter_slots(module: nn.Module) -> dict[str, tuple[nn.Module, str]]:
-    """Under peft's name for each trained tensor inside `module`, its owner and its attribute."""
-    return {
-        tensor_name(lora.path, matrix): (lora, matrix.lower())
-        for lora in module.modules()
-        if isinstance(lora, Lora)
-        for matrix in "AB"
-    }
+def adapter_slots(module: nn.Module) -> dict[str, Slot]:
+    """Every trained tensor inside `module`, under peft's name for it."""
+    return dict(chain(*(each.slots() for each in module.modules() if isinstance(each, Trained))))
 
 
 def adapter_parameters(module: nn.Module) -> dict[str, nn.Parameter]:

@@ -141,6 +141,7 @@ def estimate(names: list[str], workload: Workload) -> Profile:
     for name in dict.fromkeys(names):
         spec = find(name)
         fast = spec.capability >= LEAST_CAPABILITY["bfloat16"] and model.value_bytes == 2
+        fast = fast and model.compiles
         timings = _timings(spec, fast, model, workload.example_tokens)
         context = context_bytes(name, len(names) > 1)
         cards[name] = Card(name, int(spec.usable_gib * GIB), context, fast, timings)

@@ -59,7 +59,7 @@ class Footprint:
         self.loading = 2 * stacked
         if fast:  # the input, and the outputs of matmuls and attention
             self.kept = self.least + hidden + 2 * query + 2 * key + 2 * mlp + query // 32
-            self.workspace = max(3 * mlp, expanded + mlp + hidden) + hidden + dropped
+            self.workspace = max(3 * mlp, expanded + mlp + hidden) + 2 * hidden + dropped
             self.workspace = max(self.workspace, 12 * keys * model.key_width + 6 * query)
             self.head_kept = 2 * hidden
             self.head_workspace = max(logits * value + hidden, 2 * hidden)
@@ -71,6 +71,14 @@ class Footprint:
             logits *= value if value == 4 else value + 4
             self.head_kept = hidden32 + hidden
             self.head_workspace = max(logits + 2 * hidden, 4 * hidden32 + hidden)
+        if model.dora:  # each matmul's output is kept, and scaled into a copy
+            self.kept += hidden if fast else 3 * (2 * hidden + query + 2 * key + 2 * mlp)
+            self.workspace += 2 * mlp
+        if model.head_weights:  # autograd's logits; and the head cast, its gradient, and their sum
+            self.head_workspace += 14 * min(tokens, HEAD_CHUNK_TOKENS) * model.vocabulary
+            self.head_workspace += (4 + 2 * value) * model.head_weights
+            self.head_kept += value * model.head_weights
+        self.workspace = max(self.workspace, (4 + value) * model.embedding_weights)
 
     def weights(self, chunks: Sequence[Chunk]) -> int:
         """What stays on the card between steps."""
@@ -78,6 +86,10 @@ class Footprint:
         for layers, _, has_embedding, has_head, away in chunks:
             tables += has_embedding - away.embedding + has_head - away.head
             total += layers * (self.layer - self.state * away.optimizer)
+            trained = (
+                has_embedding * self.model.embedding_weights + has_head * self.model.head_weights
+            )
+            total += int(trained * (8 + self.model.optimizer_bytes * (not away.optimizer)))
             total -= away.num_layers * self.model.layer_bytes
         return total + self._tables(tables)
 

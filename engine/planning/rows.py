@@ -109,7 +109,7 @@ def packings(
     leanest_only: bool,
 ) -> Iterator[Rows]:
     """At each size worth a try: plain, from CUDA graphs where the host would lag, and shared."""
-    can_replay = all(card.fast for card in profile.cards)
+    can_replay = workload.model.replays and all(card.fast for card in profile.cards)
     wanted, prefixes = cuda_graphs if can_replay else "none", workload.prefixes
     saving = prefixes and 1 - prefixes.tokens(range(len(prefixes.alone))) / sum(prefixes.lengths)
     may_share = saving and saving >= LEAST_SAVING and wanted != "full" and not leanest_only

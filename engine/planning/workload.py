@@ -33,6 +33,14 @@ class ModelShape:
     dropout: bool
     optimizer_bytes: float
     """What the optimizer keeps for each trainable value."""
+    compiles: bool = True
+    """Whether its layers take the fast path on a card that has one."""
+    replays: bool = True
+    """Whether they can then be replayed from CUDA graphs."""
+    dora: bool = False
+    embedding_weights: int = 0
+    """The trainable values in the embedding, like the next in the head."""
+    head_weights: int = 0
 
     @property
     def value_bytes(self) -> int:

@@ -107,7 +107,7 @@ class PlanReport:
         if slow := {card.name for card in self.profile.cards if not card.fast} - {"cpu"}:
             console.print(
                 f"\nLayers run as plain torch on {', '.join(sorted(slow))}: the fast path needs "
-                "Triton, a card from Ampere on, and a 16-bit dtype."
+                "Triton, a card from Ampere on, a 16-bit dtype, and a family known to compile."
             )
         if self.advice:
             console.print(f"\n{self.advice}", style="yellow")

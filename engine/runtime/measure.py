@@ -27,7 +27,7 @@ OPEN_CONTEXT_BYTES = 2**28
 
 def survey(world: World, model: ModelShape, link: Link) -> Profile:
     """The ranks' cards and free memory, with no real timings: enough to tell what fits."""
-    fast = has_fast_path(world.device, getattr(torch, model.dtype))
+    fast = has_fast_path(world.device, getattr(torch, model.dtype)) and model.compiles
     context = psutil.Process().memory_info().rss
     name, memory = "cpu", world.free_bytes() + context
     if world.device.type == "cuda":

@@ -1,7 +1,7 @@
 """From summed gradients to an update: token weighting, loss scaling, clipping, learning rate."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -30,8 +30,17 @@ class Update(NamedTuple):
         return not math.isfinite(self.loss + self.grad_norm)
 
 
+class Tied(NamedTuple):
+    """Trained rows that the first and the last stage both hold."""
+
+    own: nn.Parameter | None
+    shape: tuple[int, ...]
+    counts: bool
+    """Whether this stage's copy is the one that counts towards the norm."""
+
+
 def make_optimizer(
-    parameters: Sequence[nn.Parameter], options: Options, offloaded: bool = False
+    parameters: Mapping[str, nn.Parameter], options: Options, offloaded: bool = False
 ) -> Optimizer | None:
     """With all its state in place, so that a trial step meets it. None with nothing to train.
 
@@ -44,10 +53,16 @@ def make_optimizer(
         "adamw_8bit": AdamW8bit,
         "sgd": partial(SGD, fused=True),
     }
-    optimizer = kinds[options.optim](
-        parameters, lr=options.learning_rate, weight_decay=options.weight_decay
+    # As in peft's LoRA+, vectors go with the B matrices.
+    is_fast = {p: "lora_B" in name or p.dim() == 1 for name, p in parameters.items()}
+    groups = (
+        {"params": [p for p in is_fast if is_fast[p] == fast], "ratio": ratio}
+        for fast, ratio in ((False, 1), (True, options.loraplus_lr_ratio))
     )
-    for index, parameter in enumerate(parameters):
+    optimizer = kinds[options.optim](
+        [group for group in groups if group["params"]], lr=0, weight_decay=options.weight_decay
+    )
+    for index, parameter in enumerate(is_fast):
         state = optimizer.state[parameter]
         if options.optim == "adamw_8bit":
             optimizer.init_state(optimizer.param_groups[0], parameter, 0, index)
@@ -74,7 +89,10 @@ def learning_rate(options: Options, step: int, num_steps: int) -> float:
 class Updater:
     """Every rank sees the same loss and norm, so all clip, skip and rescale alike."""
 
-    def __init__(self, engine: Engine, options: Options, num_steps: int, dtype: str) -> None:
+    def __init__(
+        self, engine: Engine, options: Options, num_steps: int, dtype: str, tied: Tied | None
+    ) -> None:
+        self._tied = tied
         self._engine, self._options, self._num_steps = engine, options, num_steps
         self._parameters = [p for p in engine.module.parameters() if p.requires_grad]
         self._scales_loss, self.num_good_steps = dtype == "float16", 0
@@ -86,6 +104,11 @@ class Updater:
         engine, options = self._engine, self._options
         engine.average_gradients()
         gradients = self._gradients()
+        if self._tied:
+            own, shape, counts = self._tied
+            shared: Any = torch.zeros(shape, device=loss_sum.device) if own is None else own.grad
+            engine.sum_over_pipeline(shared)
+            gradients = [each for each in gradients if counts or each is not shared]
         squares = nn.utils.get_total_norm(gradients).to(loss_sum.device).square()
         engine.sum_over_replicas(loss_sum)
         totals = torch.stack([loss_sum, squares.double()])
@@ -102,7 +125,8 @@ class Updater:
         engine = self._engine
         if (gradients := self._gradients()) and not update.skipped:
             torch._foreach_mul_(gradients, update.factor)
-            engine.optimizer.param_groups[0]["lr"] = update.learning_rate
+            for group in engine.optimizer.param_groups:
+                group["lr"] = update.learning_rate * group["ratio"]
             engine.apply_gradients()
         for parameter in self._parameters:
             parameter.grad = None

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from ..config import Options
 from ..data.micro_batches import stand_in_row
+from ..model.adapters import PREFIX, ROWS_SUFFIX
 from ..model.loading import Loader
 from ..model.offload import Ferry, Fetching
 from ..model.replay import Replayed
@@ -18,7 +19,8 @@ from ..planning.packing import padded
 from ..planning.planner import Plan
 from ..planning.workload import Workload
 from .executor import Executor
-from .optimizer import make_optimizer
+from .optimizer import Tied, make_optimizer
+from .timing import TUNING_TOKENS
 from .transfers import NoNeighbours
 
 
@@ -30,12 +32,18 @@ class Stage:
         self._plan, self._index, self._ferry = plan, index, Ferry()
         self.adapter = adapter_parameters(nn.ModuleList(chain(*chunks.values())))
         offloaded = plan.loads[index].chunks[0].offload.optimizer
-        self.optimizer = make_optimizer(list(self.adapter.values()), options, offloaded)
+        self.optimizer = make_optimizer(self.adapter, options, offloaded)
         self.allocate = partial(_hidden_state, loader)
+        adapters, placement = loader.adapters, plan.schedule.placement
+        self.tied = None
+        if adapters.is_tied and placement[0] != placement[-1]:
+            name = f"{PREFIX}{loader.architecture.embedding}.{ROWS_SUFFIX}"
+            self.tied = Tied(self.adapter.get(name), adapters.shapes[name], index == placement[0])
         first_trained = next(
             chunk
             for chunk in range(len(plan.chunks))
-            if any(loader.adapters.weights_per_layer[layer] for layer in plan.layers(chunk))
+            if adapters.embedding_weights
+            or any(adapters.weights_per_layer[i] for i in plan.layers(chunk))
         )
         runnable = {chunk: self._runnable(chunk, layers) for chunk, layers in chunks.items()}
         self.executor = Executor(plan, index, runnable, loader.device, first_trained)
@@ -49,7 +57,10 @@ class Stage:
         left = range(max(largest, sum(workload.heaviest)), 0, -largest)[:count]
         shape = workload.longest_sequence, self._plan.most_keys
         rows = [stand_in_row(min(largest, padded(n, 16, False)), *shape) for n in left]
-        self.executor.run(rows, NoNeighbours(self.allocate), 1.0)
+        # Kernels are tuned on their first row, with copies of its tensors that no plan counts.
+        first = [stand_in_row(TUNING_TOKENS, shape[0])] * (largest > TUNING_TOKENS)
+        for each in filter(None, (first, rows)):
+            self.executor.run(each, NoNeighbours(self.allocate), 1.0)
         for parameter in self.adapter.values():
             parameter.grad = None
 

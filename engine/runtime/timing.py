@@ -16,7 +16,7 @@ from ..config import Options
 from ..data.micro_batches import stand_in_row
 from ..model.loading import Loader
 from ..model.replay import Replayed
-from ..model.stages import Decoder, Embedding, Head, run_layers
+from ..model.stages import Decoder, Embedding, Head, adapter_parameters, run_layers
 from ..planning.profiles import Timings
 from ..planning.workload import Workload
 from .executor import to_device
@@ -30,6 +30,8 @@ LEAST_REPEATS = 3
 LINEAR_SECONDS = 0.8
 """Once one repeat takes this long, time is taken to be proportional to tokens."""
 LAYERS_IN_A_ROW = 4
+TUNING_TOKENS = 4096
+"""Kernels are tuned for the length that is compiled first."""
 PROBE_BYTES = 2**26
 
 Times = tuple[float, ...]
@@ -49,9 +51,9 @@ def time_model(
     launch: Times = (0.0, 0.0, 0.0, 0.0)
     if layer.fast:
         with suppress(torch.OutOfMemoryError):
-            timed([layer], min(sizes[-1], 4096))  # kernels are tuned for the length compiled first
+            timed([layer], min(sizes[-1], TUNING_TOKENS))
         launch = timed(in_a_row, min(sizes[0], 64))
-    host_lags = layer.fast and options.cuda_graphs != "none"
+    host_lags = layer.fast and model.replays and options.cuda_graphs != "none"
 
     def time_row(tokens: int) -> Times:
         nonlocal host_lags
@@ -75,7 +77,7 @@ def time_model(
         kept = np.maximum(backward - again * recompute, backward / 2)
         return forward.tolist(), kept.tolist(), (kept + again).tolist()
 
-    optimizer = make_optimizer([p for p in layer.parameters() if p.requires_grad], options)
+    optimizer = make_optimizer(adapter_parameters(layer), options)
     assert optimizer is not None
     here = torch.empty(PROBE_BYTES, dtype=torch.uint8, device=world.device)
     away = torch.zeros(PROBE_BYTES, dtype=torch.uint8, pin_memory=meter.on_gpu)
@@ -96,7 +98,7 @@ def time_model(
 
 
 def _time_embedding(loader: Loader, embedding: Embedding, tokens: int) -> Times:
-    input_ids, row = to_device(stand_in_row(tokens, tokens), loader.device)
+    input_ids, row = to_device(stand_in_row(tokens, loader.architecture.max_length), loader.device)
     meter = Meter(loader.device)
 
     def once() -> Sequence[Any]:

@@ -42,7 +42,7 @@ class Trainer:
         self._replica = self._engine.grid.get_data_parallel_id()
         ranks = list(map(self._engine.grid.stage_to_global, range(plan.schedule.num_stages)))
         self._transfers = Transfers(ranks, stage.allocate)
-        self._updater = Updater(self._engine, options, steps.total, profile.model.dtype)
+        self._updater = Updater(self._engine, options, steps.total, profile.model.dtype, stage.tied)
         self._batcher = MicroBatcher.of(plan, profile, self._replica, options.seed)
         self._reference = Reference(module) if steps.examples.are_pairs else None
         self._beta = options.beta

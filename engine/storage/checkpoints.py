@@ -15,7 +15,7 @@ import numpy as np
 from safetensors import safe_open
 
 from ..errors import UserError
-from ..model.adapters import CONFIG_FILE, WEIGHTS_FILE
+from ..model.adapter_config import CONFIG_FILE, WEIGHTS_FILE
 from .files import save_arrays, whole
 
 FORMAT_VERSION = 1

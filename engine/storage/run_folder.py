@@ -14,7 +14,7 @@ import yaml
 from ..config import Options
 from ..disk import check_room, nearest_existing
 from ..errors import UserError
-from ..model.adapters import CONFIG_FILE, WEIGHTS_FILE
+from ..model.adapter_config import CONFIG_FILE, WEIGHTS_FILE
 from .checkpoints import (
     Checkpoint,
     Damaged,

@@ -1,0 +1,77 @@
+"""New adapters of each kind start as the base, and mean the same in stock peft."""
+
+import json
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from benchmarks.ranks import metrics, train_each
+from engine.errors import UserError
+
+from . import oracle, tiny
+from .running import ended
+from .test_data import TOKENIZER, chat
+from .test_families import job_of
+
+KINDS = {
+    "patterns": {
+        "use_rslora": True,
+        "rank_pattern": "k_proj=2",
+        "alpha_pattern": "1.mlp.up_proj=3",
+    },
+    "some-layers": {"layers_to_transform": "[1,3]", "lora_target_modules": "[q_proj,v_proj]"},
+    "dora": {"use_dora": True},
+    "whole": {"modules_to_save": "lm_head,embed_tokens,input_layernorm"},
+    "tokens": {"trainable_token_indices": "5,9,100"},
+    "tokens-tied": {"trainable_token_indices": "5,9,100"},
+}
+
+
+@pytest.fixture
+def fresh(options):
+    return {name: value for name, value in options.items() if name != "init_adapter"}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_new_adapter_of_each_kind(fresh, files, tmp_path, kind):
+    given = fresh | KINDS[kind] | {"output_dir": tmp_path, "partition": "3,2", "val_set_size": 3}
+    given |= {"model_name_or_path": files.tied if "tied" in kind else files.untied, "batch_size": 9}
+    train_each(2, [given], gpu=False)
+    oracle.assert_validation_matches(given, 1e-5)
+    rows = [json.loads(line) for line in files.rows.read_text().splitlines()]
+    kept = [row for index, row in enumerate(rows) if index not in oracle.held_out(len(rows), 3)]
+    with (stock := oracle.load(given["model_name_or_path"], tmp_path, "nf4")).disable_adapter():
+        assert metrics(tmp_path)[0]["loss"] == pytest.approx(oracle.mean_loss(stock, kept), 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"rank_pattern": ["x_proj=4"]}, "rank_pattern: x_proj matches no adapted layer"),
+        ({"alpha_pattern": ["q_proj"]}, "alpha_pattern must be entries such as q_proj=8"),
+        ({"layers_to_transform": ["5"]}, "5 is past the model's last layer"),
+        ({"modules_to_save": ["mlp"]}, "model.layers.0.mlp is not the model's embedding"),
+        ({"modules_to_save": ["head2"]}, "head2 is not the model's embedding"),
+        ({"trainable_token_indices": ["211"]}, "211 is past the 211 tokens"),
+        ({"trainable_token_indices": ["<s>"]}, "must be whole numbers"),
+    ],
+)
+def test_a_setting_that_names_nothing_is_refused(files, changes, message):
+    with pytest.raises(UserError, match=message):
+        job_of(files.untied, **changes)
+
+
+def test_an_end_token_that_the_model_never_learned_is_learned(fresh, files, tmp_path):
+    """Its row of the head is that of an unused neighbour, so no adapter could tell them apart."""
+    base, end = AutoModelForCausalLM.from_pretrained(files.untied), TOKENIZER.vocab["<end>"]
+    base.lm_head.weight.data[end] = base.lm_head.weight.data[0]
+    base.save_pretrained(model := tmp_path / "model")
+    TOKENIZER.save_pretrained(model)
+    given = fresh | {"model_name_or_path": model, "output_dir": tmp_path / "run", "optim": "adamw"}
+    given |= {"dataset_name": tiny.write_lines(tmp_path / "d.jsonl", [chat("a", "b")])}
+    text = ended(1, given | {"learning_rate": 0.02, "max_steps": 25}, tmp_path).text
+    assert f"never learned the token {end}, with which the answers end, so its rows" in text
+    ids = TOKENIZER("<s>[user]\na<end>\n[assistant]\nb", add_special_tokens=False)["input_ids"]
+    logits = oracle.load(model, tmp_path / "run", "nf4")(input_ids=torch.tensor([ids])).logits
+    assert logits[0, -1].softmax(0)[end] > 0.8
