@@ -4,14 +4,15 @@ from dataclasses import fields
 from pathlib import Path
 
 from engine.commands.arguments import default_of, describe
-from engine.config import LaunchOptions, PlanOptions, PreviewOptions
+from engine.config import GenerateOptions, LaunchOptions, MergeOptions, PlanOptions, PreviewOptions
 
 INTRODUCTION = """# Options
 
 Give an option as a flag (`--lora_r 32`, or `--lora-r 32`), or as a line of a YAML file named by
 `--config` (`lora_r: 32`). Flags win over the file. A run's `resolved_config.yaml` is such a file.
-The last groups belong to single commands: Launch to `stagetune train`, Plan to `plan`, Preview to
-`preview`, and Output to both of those.
+The last groups belong to single commands: Launch to those that start ranks, Plan to `plan`,
+Preview to `preview`, Use to `evaluate` and `generate`, Generate to `generate`, and Output to all
+four. `merge` and `export` take only the options under Merge.
 
 This page is written by `python docs/write_options.py`.
 """
@@ -19,9 +20,9 @@ This page is written by `python docs/write_options.py`.
 
 def page() -> str:
     text, group = INTRODUCTION, None
+    kinds = (LaunchOptions, PlanOptions, PreviewOptions, GenerateOptions, MergeOptions)
     for option in {
-        each.name: each
-        for each in sum(map(fields, (LaunchOptions, PlanOptions, PreviewOptions)), ())
+        (f.name, f.metadata["group"]): f for kind in kinds for f in fields(kind)
     }.values():
         if option.metadata["group"] != group:
             group = option.metadata["group"]

@@ -14,6 +14,7 @@ LearningRateCurve = Literal["cosine", "linear", "constant", "constant_with_warmu
 
 DEFAULT_BATCH_SIZE = 32
 MOST_WEIGHT = 1000
+TRACKERS = ("tensorboard", "wandb", "mlflow", "trackio")
 HEAD_CHUNK_TOKENS = 1024
 """The tokens whose logits the head holds at once, and which the planner makes room for."""
 HEAD_SLICE_ROWS = 8192
@@ -26,8 +27,9 @@ COLUMNS = frozenset(
 """Every column that some form of row reads."""
 _WORD_LISTS = (
     "lora_target_modules", "layers_to_transform", "modules_to_save", "trainable_token_indices",
+    "report_to",
 )  # fmt: skip
-_JSON_HELP = "Print only JSON: for plan an object, and for preview a line for every example."
+_JSON_HELP = "Print only JSON: one object, or a line for each example or prompt."
 
 
 def _option(group: str, default: Any, text: str, least: float | None = None) -> Any:
@@ -184,6 +186,17 @@ class Options:
     stall_seconds: float = _option(
         "Cadence", 120, "How long a rank may be silent, or all ranks stand still within a step, "
         "before the run is stopped.", least=1)
+    mmlu: str | None = _option(
+        "Cadence", None, "Score MMLU at each validation, or in evaluate: a file of QLoRA's, or a "
+        "Hub name such as cais/mmlu.")
+    num_fewshot: int = _option(
+        "Cadence", 0, "The solved examples before each question of the Hub's MMLU.", least=0)
+    report_to: list[str] = _option(
+        "Cadence", ["none"], "Trackers for the metrics: tensorboard, wandb, mlflow or trackio.")
+    run_name: str | None = _option(
+        "Cadence", None, "The run's name for trackers; that of output_dir if not given.")
+    wandb_project: str | None = _option(
+        "Cadence", None, "The project for wandb or trackio. On its own, it turns wandb on.")
     trace: str | None = _option(
         "Cadence", None, "Write a Perfetto trace to this file: of the last step, or for plan, of "
         "the simulated one.")
@@ -220,6 +233,14 @@ class Options:
             setattr(self, name, re.findall(r"[^\s,\[\]'\"]+", text))
         if not self.lora_target_modules:
             raise UserError("lora_target_modules is empty; name linear layers, or all-linear.")
+        self.trackers()
+
+    def trackers(self) -> list[str]:
+        names = [name for name in self.report_to if name != "none"]
+        if unknown := set(names) - set(TRACKERS):
+            raise UserError(f"report_to: {unknown.pop()} is not one of {', '.join(TRACKERS)}.")
+        implied = self.wandb_project and not {"wandb", "trackio"} & set(names)
+        return names + ["wandb"] * bool(implied)
 
     def datasets(self) -> list[tuple[str, str, float]]:
         """Each one's option, name and weight."""
@@ -284,6 +305,56 @@ class PreviewOptions(Options):
 
     num_examples: int = _option("Preview", 3, "The examples to show, from the first on.", least=0)
     json: bool = _option("Output", False, _JSON_HELP)
+
+
+# fmt: off
+@dataclass
+class UseOptions(LaunchOptions):
+    """The options of `evaluate`."""
+
+    adapter: str | None = _option(
+        "Use", None, "A run, a checkpoint or any peft LoRA folder. Its base model and quantization "
+        "are used unless others are given.")
+    json: bool = _option("Output", False, _JSON_HELP)
+
+
+@dataclass
+class GenerateOptions(UseOptions):
+    """The options of `generate`."""
+
+    prompt: str | None = _option("Generate", None, "With no prompt or file, a chat starts.")
+    prompts_file: str | None = _option("Generate", None, "A text file with a prompt on each line.")
+    raw: bool = _option("Generate", False, "Continue the prompt as it is, with no template.")
+    max_new_tokens: int = _option("Generate", 256, "The most tokens in an answer.", least=1)
+    temperature: float = _option("Generate", 0.7, "0 always takes the likeliest token.", least=0)
+    top_p: float = _option(
+        "Generate", 0.9, "Draw from the likeliest tokens that add up to this share.", least=0)
+    top_k: int = _option("Generate", 0, "Draw from so many of them; 0 for all.", least=0)
+    repetition_penalty: float = _option(
+        "Generate", 1.0, "Above 1, tokens that have occurred become less likely.", least=0.01)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.top_p > 1:
+            raise UserError(f"top_p must be at most 1, not {self.top_p}.")
+
+
+@dataclass
+class MergeOptions:
+    """The options of `merge` and `export`."""
+
+    adapter: str | None = _option(
+        "Merge", None, "A run, a checkpoint or any peft LoRA folder. It needs no flag.")
+    base: str | None = _option("Merge", None, "The base model, if not the one that it names.")
+    output: str | None = _option(
+        "Merge", None, "A new folder; merged or exported in the run's, if not given.")
+    merge_into: Literal["dequantized", "original"] = _option(
+        "Merge", "dequantized", "The weights that training saw, or those before quantization.")
+    quantization: Literal["nf4", "fp4", "int8", "none"] | None = _option(
+        "Merge", None, "What training saw: as the run says, or else nf4.")
+    dtype: Literal["auto", "bfloat16", "float16", "float32"] = _option(
+        "Merge", "auto", "The merged model's type. auto is float16 if the base is, else bfloat16.")
+# fmt: on
 
 
 def cache_folder() -> Path:

@@ -36,6 +36,11 @@ def load(model, adapter, quantization, dtype=torch.float32, device="cpu"):
             # Stock int8 also rounds activations, by what shares their batch: use its weights only.
             values, row_max, _ = bnb.int8_vectorwise_quant(module.weight.half())
             module.weight.data = bnb.int8_vectorwise_dequant(values, row_max).to(dtype)
+    for name, experts in base.named_parameters():
+        # Stock leaves experts as they are, so it gets our dequantized ones.
+        for matrix in experts.data if ".experts." in name and quantization == "nf4" else ():
+            stored = bnb.quantize_4bit(matrix, compress_statistics=True, quant_type="nf4")
+            matrix.copy_(bnb.dequantize_4bit(*stored))
     return PeftModel.from_pretrained(base, adapter, is_trainable=True)
 
 

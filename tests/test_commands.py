@@ -133,6 +133,8 @@ def test_deepspeed_trains_like_the_oracle(run):
     assert {file.name for file in run.folder.iterdir()} == {
         "adapter_config.json",
         "adapter_model.safetensors",
+        "README.md",
+        "loss.svg",
         "checkpoint-2",
         "metrics.jsonl",
         "plan.json",
@@ -257,7 +259,7 @@ def test_two_runs_cannot_share_a_folder(tmp_path):
     folder = tmp_path / "new"
     first, second = RunFolder(str(folder)), RunFolder(str(folder))
     first.begin(Options(), None, {}, 0)
-    first.metrics.add('{"step": 1}\n')
+    first.metrics.add({"step": 1})
     for attempt in (lambda: second.begin(Options(), None, {}, 0), lambda: RunFolder(str(folder))):
         with pytest.raises(UserError, match="another run is writing"):
             attempt()

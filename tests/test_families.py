@@ -18,6 +18,7 @@ from . import oracle, tiny
 MIXED = {"layer_types": ["sliding_attention", "full_attention", "sliding_attention"]}
 SLIDING = MIXED | {"use_sliding_window": True}
 LONG_ROPE = {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [3.0] * 8}
+EXPERTS = ["experts.gate_up_proj", "experts.down_proj"]
 FAMILIES = {
     "mistral": {},
     "qwen2": SLIDING,
@@ -27,6 +28,8 @@ FAMILIES = {
     "phi3": {},
     "phi3 long": {"original_max_position_embeddings": 40, "rope_parameters": LONG_ROPE},
     "gptj": {},
+    "mixtral": {"num_local_experts": 4},
+    "qwen3_moe": {"num_experts": 12, "num_experts_per_tok": 3, "moe_intermediate_size": 64},
     "gpt2": {},
     # No code names these.
     "granite": {"logits_scaling": 3.0, "embedding_multiplier": 5.0, "residual_multiplier": 0.5},
@@ -63,10 +66,18 @@ def trained(options, tmp_path_factory):
         family = "gemma3_text" if name == "multimodal" else name
         model = tiny.write_family(folder / "model", family.split()[0], **FAMILIES[family])
         targets = "all-linear"
+        more = {}
+        if name in ("mixtral", "qwen3_moe"):
+            targets, more = (
+                ["q_proj", "o_proj"],
+                {"target_parameters": EXPERTS[name == "mixtral" :]},
+            )
         if name == "multimodal":
             model, targets = write_multimodal(folder / "both", model), r".*language_model.*_proj"
         given = options | {"model_name_or_path": model, "output_dir": folder / "run"}
-        given["init_adapter"] = tiny.write_adapter(folder / "start", model, target_modules=targets)
+        given["init_adapter"] = tiny.write_adapter(
+            folder / "start", model, target_modules=targets, **more
+        )
         if alike:
             given["dataset_name"] = tiny.write_alike_rows(folder / "rows.jsonl")
         train_each(2, [given | {"partition": "2,1", "micro_batch_tokens": 128}], gpu=False)
@@ -111,6 +122,20 @@ def test_a_new_adapter_leaves_the_vision_tower_alone(options, tmp_path):
     assert (
         oracle.get_peft_model_state_dict(stock).keys() == oracle.saved(given["output_dir"]).keys()
     )
+
+
+def test_a_new_adapter_reaches_the_experts_and_the_plan_counts_them(options, tmp_path):
+    model = tiny.write_family(tmp_path / "m", "mixtral", **FAMILIES["mixtral"])
+    given = {name: value for name, value in options.items() if name != "init_adapter"}
+    given |= {"model_name_or_path": model, "output_dir": tmp_path / "run", "val_set_size": 3}
+    train_each(1, [given | {"offload": "full", "recompute": "full"}], gpu=False)
+    oracle.assert_validation_matches(given, 1e-5)
+    assert sum("experts" in name for name in oracle.saved(given["output_dir"])) == 3 * 4
+
+    job = job_of(model)
+    modules = job.loader(torch.device("cpu"), job.weights).decoder_layer(0).modules()
+    parts = [part for module in modules if hasattr(module, "parts") for part in module.parts()]
+    assert job.shape.layer_bytes == sum(part.nbytes for part in parts)
 
 
 def test_the_self_check_says_what_differed(tmp_path, monkeypatch):

@@ -50,7 +50,7 @@ def write_random(folder, config):
     return folder
 
 
-def write_adapter(folder, model, a_gain=1, b_size=0.03, **changes):
+def write_adapter(folder, model, a_gain=1, b_size=0.03, moved=0, **changes):
     """B is not zero, so that every matrix has a gradient from the first step."""
     settings = {"r": 4, "lora_alpha": 8, "target_modules": "all-linear"} | changes
     torch.manual_seed(1)
@@ -61,6 +61,8 @@ def write_adapter(folder, model, a_gain=1, b_size=0.03, **changes):
             parameter.data.normal_(0, b_size)
         elif "lora_A" in name:
             parameter.data *= a_gain
+        elif parameter.requires_grad:
+            parameter.data += moved * torch.randn_like(parameter)
     adapted.save_pretrained(folder)
     return folder
 

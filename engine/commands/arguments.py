@@ -14,14 +14,28 @@ from jsonargparse import ArgumentError, ArgumentParser
 from ..config import Options
 from ..errors import UserError
 
-FOREIGN_NAMES = {
+ALIASES = {
     "base_model": "model_name_or_path",
-    "model_name": "model_name_or_path",
     "data_path": "dataset_name",
+    "cutoff_len": "max_length",
+    "num_epochs": "num_train_epochs",
+    "wandb_run_name": "run_name",
+}
+"""alpaca-lora's flags, which work as ours do."""
+NEEDLESS = {
+    "micro_batch_size": "the planner packs examples into rows that fit",
+    "group_by_length": "examples are packed with no padding",
+    "add_eos_token": "an answer always ends with a supervised end token",
+    "wandb_watch": "trackers get only the metrics",
+    "wandb_log_model": "trackers get only the metrics",
+}
+"""Its flags that are accepted and do nothing, and why."""
+FOREIGN_NAMES = {
+    "model_name": "model_name_or_path",
+    "data_files": "dataset_name",
     "dataset": "dataset_name",
     "dataset_config_name": "dataset_config",
     "eval_dataset": "validation_file",
-    "cutoff_len": "max_length",
     "max_seq_length": "max_length",
     "sequence_len": "max_length",
     "chat_template": "chat_template_path",
@@ -32,32 +46,35 @@ FOREIGN_NAMES = {
     "bf16": "dtype",
     "fp16": "dtype",
     "lr": "learning_rate",
-    "num_epochs": "num_train_epochs",
     "warmup_ratio": "warmup_steps",
-    "micro_batch_size": "micro_batch_tokens",
     "gradient_checkpointing": "recompute",
 }
 """Other trainers' names for our options."""
 
 
-def parse(kind: type[Options], arguments: Sequence[str], command: str) -> dict[str, Any]:
+def parse(kind: type[Any], arguments: Sequence[str], command: str) -> dict[str, Any]:
     """The options that were given. Flags win over `--config`, wherever they stand."""
     options = {option.name: option for option in fields(kind)}
-    flags = [
-        _spelled(argument, [*options, "config", "help", "local_rank"]) for argument in arguments
-    ]
+    known = [*options, *NEEDLESS, "config", "help", "local_rank"]
+    flags = [_spelled(argument, known) for argument in arguments]
     parser = _parser(options, command)
     try:
         given = parser.parse_args(flags, defaults=False).as_dict()
     except ArgumentError as error:
         raise UserError(_explained(error, options)) from None
-    given.pop("local_rank", None)
+    for name in ("local_rank", *NEEDLESS):
+        given.pop(name, None)
     if file := given.pop("config", None):
         try:
             given = parser.parse_object(_read(file, options), defaults=False).as_dict() | given
         except ArgumentError as error:
             raise UserError(f"{file}: {_explained(error, options)}") from None
     return given
+
+
+def script_of(command: str) -> str:
+    """launch/ is on a rank's import path, where evaluate.py would hide a package of that name."""
+    return f"launch/{'run_' * (command in ('evaluate', 'generate'))}{command}.py"
 
 
 def parse_for_rank(
@@ -68,9 +85,19 @@ def parse_for_rank(
     if given.pop("num_gpus", None) not in (None, num_ranks):
         raise UserError(
             f"num_gpus differs from the {num_ranks} ranks that were started. Give it to the "
-            f"launcher, as in: deepspeed --num_gpus 2 launch/{command}.py"
+            f"launcher, as in: deepspeed --num_gpus 2 {script_of(command)}"
         )
     return given
+
+
+def needless_flags(arguments: Sequence[str]) -> list[str]:
+    """A notice for each."""
+    names = (
+        argument.lstrip("-").partition("=")[0].replace("-", "_")
+        for argument in arguments
+        if argument.startswith("--")
+    )
+    return [f"--{name} does nothing: {NEEDLESS[name]}." for name in names if name in NEEDLESS]
 
 
 def default_of(option: Field[Any]) -> Any:
@@ -91,10 +118,14 @@ def _parser(options: dict[str, Field[Any]], command: str) -> ArgumentParser:
     parser = ArgumentParser(prog=command, usage="%(prog)s [options]", exit_on_error=False)
     parser.add_argument("--config", help="A YAML file whose keys are these options. Flags win.")
     parser.add_argument("--local_rank", type=int, help=SUPPRESS)  # the launcher adds it
+    for name in NEEDLESS:
+        parser.add_argument(f"--{name}", nargs="?", help=SUPPRESS)
     groups: dict[str, Any] = {}
     for name, option in options.items():
         settings: dict[str, Any] = {"type": option.type}
-        if option.type is bool:
+        if name == "prompt":  # any text at all, even "null" or what looks like YAML
+            settings = {}
+        elif option.type is bool:
             settings |= {"nargs": "?", "const": True}
         elif get_origin(option.type) is list:
             settings = {"type": str, "nargs": "+"}
@@ -113,7 +144,7 @@ def _spelled(argument: str, known: Sequence[str]) -> str:
 
 def _known(spelling: str, known: Sequence[str]) -> str:
     name = spelling.replace("-", "_")
-    if name in known:
+    if (name := ALIASES.get(name, name)) in known:
         return name
     close = (
         [FOREIGN_NAMES[name]]

@@ -48,12 +48,15 @@ class Job:
         dtype: str,
         mix: list[Weighted] | None,
         advance: Callable[[int], None] = lambda count: None,
+        source: Source | None = None,
+        adapter_option: str = "init_adapter",
     ) -> None:
         """With no `mix`, every example is taken to be `max_length` long. `advance` counts rows."""
-        assert options.model_name_or_path
+        if not options.model_name_or_path:
+            raise UserError("model_name_or_path is missing.")
         self.options, self.dtype = options, getattr(torch, dtype)
         self.memory_limits, self.host_limit = read_max_memory(options.max_memory, num_gpus)
-        self.source = Source(
+        self.source = source or Source(
             options.model_name_or_path, options.model_revision, options.trust_remote_code
         )
         self._stored_format = stored_format(self.source.quantization)
@@ -63,13 +66,14 @@ class Job:
             self_check(self.architecture, _pack)
         # A model with a table of positions takes no longer sequence.
         self.options = options = replace(options, max_length=self.architecture.max_length)
-        self._is_steady = steady_length(self.architecture) == options.max_length
+        self.is_steady = steady_length(self.architecture) == options.max_length
+        self.may_share = options.share_prefixes and self.is_steady
         self.request = Request.read(options, self.architecture.parts(), num_gpus)
         dataset = None
         if mix:
             vocabulary = len(self.architecture.part(self.architecture.embedding).weight)
             dataset = prepare(mix, self.source.tokenizer, vocabulary, options, advance)
-        self.adapters = Adapters(options, self.architecture)
+        self.adapters = Adapters(options, self.architecture, adapter_option)
         self.shape = self._shape(dtype)
         if self.adapters.head_weights and self.shape.num_layers + 1 in self.request.allowance.parts:
             raise UserError("device_map puts the head on cpu, but a trained head needs a GPU.")
@@ -84,9 +88,7 @@ class Job:
         else:
             steps = Steps(dataset.train, self.batch_size, options, dataset.weights)
             self.data = dataset, steps
-            self.workload = steps.workload(
-                self.shape, dataset.validation, options.share_prefixes and self._is_steady
-            )
+            self.workload = steps.workload(self.shape, dataset.validation, self.may_share)
 
     def learn_end_token(self) -> str | None:
         """A frozen head could never give a token that it has not learned, so its rows are trained.
@@ -142,13 +144,20 @@ class Job:
     def _shape(self, dtype: str) -> ModelShape:
         model, options = self.architecture, self.options
         config, stored = model.config, format_named(self.quantization).stored_bytes
-        layers = (list(model.linears(index).values()) for index in range(model.num_layers))
-        matrices = max(layers, key=lambda shapes: sum(map(prod, shapes)))
+        # Where layers differ, all count as the largest.
+        index = max(
+            range(model.num_layers),
+            key=lambda i: sum(p.numel() for p in model.part(model.layer(i)).parameters()),
+        )
+        matrices, experts = list(model.linears(index).values()), list(model.experts(index).values())
+        active = getattr(config, "num_experts_per_tok", 2) if experts else 0
         heads = config.num_attention_heads
         return ModelShape(
             num_layers=model.num_layers,
             hidden=config.hidden_size,
-            mlp=max(columns for _, columns in matrices),
+            mlp=max(
+                [columns for _, columns in matrices] + [active * each[2] for each in experts[1:]]
+            ),
             query_width=heads * model.head_dim,
             key_width=(getattr(config, "num_key_value_heads", None) or heads) * model.head_dim,
             vocabulary=len(model.part(model.head).weight),
@@ -156,17 +165,21 @@ class Job:
             quantization=self.quantization,
             dtype=dtype,
             matmul=options.matmul,
-            layer_weights=sum(map(prod, matrices)),
-            layer_bytes=sum(stored(rows, columns, self.dtype) for rows, columns in matrices),
+            layer_weights=sum(map(prod, matrices))
+            + sum(active * prod(each[1:]) for each in experts),
+            layer_bytes=sum(stored(rows, columns, self.dtype) for rows, columns in matrices)
+            + sum(count * stored(rows, columns, self.dtype) for count, rows, columns in experts),
             adapter_weights=max(self.adapters.weights_per_layer),
             adapter_ranks=max(self.adapters.ranks_per_layer),
             dropout=self.adapters.config.lora_dropout > 0,
             optimizer_bytes=OPTIMIZER_BYTES[options.optim],
+            active_experts=active,
+            idle_weights=sum((count - active) * rows * columns for count, rows, columns in experts),
             compiles=compiles(model),
             dora=self.adapters.config.use_dora,
             embedding_weights=self.adapters.embedding_weights,
             head_weights=self.adapters.head_weights,
-            replays=self._is_steady and not model.is_capped,
+            replays=self.is_steady and not model.is_capped,
         )
 
     def _facts(self) -> dict[str, Any]:
@@ -179,6 +192,7 @@ class Job:
             "matmul": self.shape.matmul,
             "num_weights": self.architecture.num_weights + num_trainable,
             "num_trainable": num_trainable,
+            "needs_merge": self.adapters.why_merge(),
             "objective": "dpo" if self.workload.paired else "sft",
             "batch_size": self.batch_size,
         }

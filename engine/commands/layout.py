@@ -1,9 +1,13 @@
 """From a job to loaded stages: measure the cards, plan, load, and try the plan out."""
 
+from collections.abc import Callable
+
 import torch
 from rich.console import Console
+from torch import nn
 
 from ..errors import UserError
+from ..planning import catalogue
 from ..planning.planner import closest_fit
 from ..planning.profiles import Link, Profile
 from ..reporting.plan import PlanReport
@@ -15,26 +19,35 @@ from ..runtime.stage import Stage
 from ..runtime.world import World
 from .job import Job
 
+Wrap = Callable[[nn.Module], nn.Module]
+
 CAUTION = 0.92
 """After running out of memory, a card is planned for this share of the peak that was predicted."""
 
 
 def lay_out(
-    job: Job, world: World, link: Link, console: Console
+    job: Job, world: World, link: Link, console: Console, wrap: Wrap | None = None
 ) -> tuple[PlanReport, ChunkedModule, Stage]:
-    """Each plan that runs out of memory leads to a leaner one, until one holds or none is left."""
+    """Each plan that runs out of memory leads to a leaner one, until one holds or none is left.
+
+    With `wrap`, which may replace each layer, the model is only to run forward. It is then neither
+    timed nor tried out, and its plan is not shown.
+    """
     with working(console, "Timing a layer"):
-        profile = _profile(job, world, link)
+        profile = _profile(job, world, link, wrap is None)
     while True:
         with world.agreeing():  # rank 0 plans for all
             own = job.plan(profile) if world.rank == 0 else None
         report = world.share(own)
         if not report.plan.fits:
             raise UserError(report.advice)
-        report.show(console)
+        if wrap is None:
+            report.show(console)
+        else:
+            report.show_offload(console)
         _check_download(job, report, world)
         with world.agreeing():
-            loaded = _load(job, report, world, console)
+            loaded = _load(job, report, world, console, wrap)
         failed = world.gather(loaded is None)
         if loaded and not any(failed):
             return report, *loaded
@@ -50,7 +63,7 @@ def lay_out(
         )
 
 
-def _profile(job: Job, world: World, link: Link) -> Profile:
+def _profile(job: Job, world: World, link: Link, times: bool) -> Profile:
     """A job that cannot fit is not timed, and so is refused in seconds."""
     profile = survey(world, job.shape, link).within(job.memory_limits, job.host_limit)
     limit = job.memory_limits[world.rank]
@@ -61,6 +74,9 @@ def _profile(job: Job, world: World, link: Link) -> Profile:
         return profile
     if job.saved_profile:
         return profile.with_timings(job.saved_profile)
+    if not times:
+        names = [card.name if card.name in catalogue.CARDS else "rtx3090" for card in profile.cards]
+        return profile.with_timings(catalogue.estimate(names, job.workload))
     return measure(world, profile, job.loader(world.device, None), job.workload, job.options)
 
 
@@ -82,7 +98,7 @@ def _check_download(job: Job, report: PlanReport, world: World) -> None:
 
 
 def _load(
-    job: Job, report: PlanReport, world: World, console: Console
+    job: Job, report: PlanReport, world: World, console: Console, wrap: Wrap | None
 ) -> tuple[ChunkedModule, Stage] | None:
     """None if this rank's card runs out of memory."""
     plan, options = report.plan, job.options
@@ -92,8 +108,9 @@ def _load(
     try:
         with working(console, "Loading", num_layers or None) as loader.after_layer:
             module = ChunkedModule(loader, plan)
-        stage = Stage(loader, plan, module.stage_id, module.chunks, options)
-        if world.device.type == "cuda":  # a CPU rank would be killed, not told
+        chunks = {c: list(map(wrap, each)) if wrap else each for c, each in module.chunks.items()}
+        stage = Stage(loader, plan, module.stage_id, chunks, options)
+        if not wrap and world.device.type == "cuda":  # a CPU rank would be killed, not told
             with working(console, "Trying the largest micro-batches"):
                 stage.try_out(job.workload)
     except torch.OutOfMemoryError:

@@ -5,12 +5,15 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from rich.console import Console
 
+from ..data.mmlu import Questions
 from ..errors import UserError
 from ..reporting.metrics import StepRecord, training_line, validation_line
 from ..reporting.progress import StepProgress, notifier
+from ..reporting.trackers import Trackers
 from ..runtime.saver import Arrays, Saver
 from ..runtime.trainer import Trainer
 from ..runtime.world import World
@@ -24,7 +27,7 @@ RETRY_SECONDS = 5
 
 
 class Loop:
-    """Only rank 0 has the `folder`. `state` is where the run stands."""
+    """Only rank 0 has the `folder` and the `trackers`. `state` is where the run stands."""
 
     def __init__(
         self,
@@ -34,9 +37,12 @@ class Loop:
         folder: RunFolder | None,
         state: RunState,
         console: Console,
+        questions: Questions | None,
+        trackers: Trackers | None,
     ) -> None:
         assert job.data
         self._options, (self._dataset, self._steps) = job.options, job.data
+        self._questions, self._trackers = questions, trackers
         self._config = job.adapters.config_text(job.source)
         self._trainer, self._world, self._gate = trainer, world, world.sentinel.gate
         self._folder, self._state, self._console = folder, state, console
@@ -76,8 +82,8 @@ class Loop:
             self._num_skipped = (self._num_skipped + 1) * record.skipped
             self._state = replace(self._state, step=step, **self._trainer.scaling())
             is_logged = _is_due(step, self._options.logging_steps, self._steps.total)
-            if self._folder and (is_logged or record.skipped):
-                self._folder.metrics.add(training_line(record))
+            if is_logged or record.skipped:
+                self._log(training_line(record))
             if is_due and not record.skipped and step < self._steps.total:
                 self._save(self._write_checkpoint)
         return record
@@ -85,20 +91,33 @@ class Loop:
     def _validate(self) -> None:
         step, options, folder = self._state.step, self._options, self._folder
         interval = options.eval_steps or self._steps.per_epoch
+        has_rows = len(self._dataset.validation)
         if not (
-            step and len(self._dataset.validation) and _is_due(step, interval, self._steps.total)
+            step and (has_rows or self._questions) and _is_due(step, interval, self._steps.total)
         ):
             return
-        loss = self._trainer.evaluate(self._dataset.validation)
-        self._console.print(f"step {step}: validation loss {loss:.4f}")
-        if folder:
-            folder.metrics.add(validation_line(step, loss))
+        values = {}
+        if has_rows:
+            values["eval_loss"] = self._trainer.evaluate(self._dataset.validation)
+            self._console.print(f"step {step}: validation loss {values['eval_loss']:.4f}")
+        if questions := self._questions:
+            values["mmlu_accuracy"] = questions.result(self._trainer.score(questions.examples))[
+                "accuracy"
+            ]
+            self._console.print(f"step {step}: MMLU accuracy {values['mmlu_accuracy']:.1%}")
+        self._log(validation_line(step, values))
         # Saving by the clock would miss the best step.
         is_best = self._world.share(folder and folder.metrics.best_step() == step)
         if is_best and self._saves and not options.save_steps and step < self._steps.total:
             self._saver.wait()
             with self._gate.updating():
                 self._save(self._write_checkpoint)
+
+    def _log(self, line: dict[str, Any]) -> None:
+        if self._folder and self._trackers:
+            with self._world.sentinel.watching(None):
+                self._folder.metrics.add(line)
+                self._trackers.log(line)
 
     def _finish(self) -> None:
         """On a full disk, the user gets as long to make room as a stalled run would get."""

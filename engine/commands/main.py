@@ -11,21 +11,38 @@ from collections.abc import Sequence
 from importlib import import_module
 from typing import NoReturn
 
-from ..config import LaunchOptions, PlanOptions, PreviewOptions, cache_folder
+from ..config import (
+    GenerateOptions,
+    LaunchOptions,
+    MergeOptions,
+    PlanOptions,
+    PreviewOptions,
+    UseOptions,
+    cache_folder,
+)
 from ..errors import UserError, first_line
 from ..runtime.sentinel import Sentinel
-from .arguments import parse
+from .arguments import parse, script_of
 
 USAGE = """usage: stagetune COMMAND [options]
 
-  train    fine-tune a model over several GPUs; with no options, run the demo
-  plan     show the layout, memory and speed for some cards, with no GPU
-  preview  show which tokens of a data set are supervised, with no weights
-  doctor   check the links between the cards, and report cards, versions and disks
-  clear    remove the cached timings and tokenised data
+  train     fine-tune a model over several GPUs; with no options, run the demo
+  plan      show the layout, memory and speed for some cards, with no GPU
+  preview   show which tokens of a data set are supervised, with no weights
+  evaluate  give the loss on a data set, or the accuracy on MMLU
+  generate  answer a prompt, a file of prompts, or a chat
+  merge     make one stock model of a base and an adapter
+  export    write an adapter as plain LoRA
+  doctor    check the links between the cards, and report cards, versions and disks
+  clear     remove the cached timings and tokenised data
 
 stagetune COMMAND --help lists the options."""
-RANKED: dict[str, type[LaunchOptions]] = {"train": LaunchOptions, "doctor": LaunchOptions}
+RANKED: dict[str, type[LaunchOptions]] = {
+    "train": LaunchOptions,
+    "evaluate": UseOptions,
+    "generate": GenerateOptions,
+    "doctor": LaunchOptions,
+}
 """The commands that run a rank on each card, and their options."""
 _OUT_OF_MEMORY = (
     "{}\nIf no other program has taken the memory, the plan was too hopeful: try --recompute full, "
@@ -55,6 +72,11 @@ def main() -> None:
             from . import preview
 
             preview.run(chosen)
+        elif command in ("merge", "export"):
+            flags = ["--adapter"] * bool(arguments and arguments[0][:1] != "-") + arguments
+            wanted = MergeOptions(**parse(MergeOptions, flags, f"stagetune {command} RUN_DIR"))
+            prepare_libraries()
+            getattr(import_module(".merge", __package__), command)(wanted)
         elif command == "clear":
             _clear(arguments)
         else:
@@ -72,7 +94,7 @@ def run_rank(command: str, *runs: Sequence[str]) -> NoReturn:
     """One rank of a command, under any launcher or none. It runs once for each command line."""
     if {"-h", "--help"} & set(runs[0]):
         if os.environ.get("RANK", "0") == "0":
-            parse(RANKED[command], ["--help"], f"launch/{command}.py")
+            parse(RANKED[command], ["--help"], script_of(command))
         sys.exit()
     sentinel, world, status = Sentinel(), None, 0
     try:
@@ -103,7 +125,7 @@ def free_port() -> int:
 
 
 def _launch(command: str, arguments: Sequence[str]) -> None:
-    """Becomes DeepSpeed's launcher, on the first visible cards and a free port."""
+    """Becomes the one rank; or DeepSpeed's launcher, on the first cards and a free port."""
     kind = RANKED[command]
     wanted = kind(**parse(kind, arguments, f"stagetune {command}")).num_gpus
     prepare_libraries()
@@ -113,6 +135,8 @@ def _launch(command: str, arguments: Sequence[str]) -> None:
     count = wanted or visible or 1
     if visible and count > visible:
         raise UserError(f"num_gpus is {count}, but {visible} GPUs are visible.")
+    if count == 1:
+        run_rank(command, arguments)
     named = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")[:visible]
     cards = named[:count] if visible and named[0] else list(range(count))
     port = free_port()

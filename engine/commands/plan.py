@@ -10,13 +10,24 @@ from ..errors import UserError
 from ..planning import catalogue
 from ..planning.profiles import Profile, read_profile
 from ..reporting import timeline
+from ..reporting.plan import PlanReport
 from ..reporting.progress import open_console, working
 from ..storage.files import write_report
 from .job import Job, choose_dtype
 
 
 def run(options: PlanOptions) -> None:
-    if not options.model_name_or_path:
+    report = report_of(options)
+    if options.trace:
+        write_report(options.trace, timeline.trace(report.plan.timeline))
+    if options.json:
+        print(json.dumps(report.to_json()))
+    else:
+        report.show(open_console())
+
+
+def report_of(options: PlanOptions) -> PlanReport:
+    if not options.model_name_or_path:  # before the cards are asked for
         raise UserError("model_name_or_path is missing.")
     saved = read_profile(options.profile) if options.profile else None
     names = _card_names(options, saved)
@@ -33,14 +44,7 @@ def run(options: PlanOptions) -> None:
     if not options.gpus and not saved:  # one name may come in several sizes
         local = map(torch.cuda.get_device_properties, range(len(names)))
         profile = profile.with_memory([card.total_memory for card in local])
-    report = job.plan(profile.with_memory(job.memory_limits, job.host_limit))
-
-    if options.trace:
-        write_report(options.trace, timeline.trace(report.plan.timeline))
-    if options.json:
-        print(json.dumps(report.to_json()))
-    else:
-        report.show(open_console())
+    return job.plan(profile.with_memory(job.memory_limits, job.host_limit))
 
 
 def _card_names(options: PlanOptions, saved: Profile | None) -> list[str]:

@@ -8,7 +8,16 @@ from typing import Any
 
 from ..config import Options
 from ..errors import UserError
-from ..storage.checkpoints import Checkpoint, Damaged, RunState, checkpoints_in, read_checkpoint
+from ..model.adapter_config import CONFIG_FILE
+from ..storage.checkpoints import (
+    OPTIMIZER_FILE,
+    STATE_FILE,
+    Checkpoint,
+    Damaged,
+    RunState,
+    checkpoints_in,
+    read_checkpoint,
+)
 from ..storage.run_folder import RunFolder
 from .job import Job
 
@@ -21,6 +30,18 @@ _HELD = (
 _FREE_IN_A_NEW_FOLDER = {"learning_rate", "lr_scheduler_type", "warmup_steps", "num_steps"}
 _NAMES = {"num_steps": "the steps that max_steps or num_train_epochs make"}
 _INPUTS = {"model": "the model's weights or config", "data": "the tokenised data"}
+
+
+def from_plain_adapter(options: Options, say: Callable[[str], None]) -> Options:
+    """As in alpaca-lora, resuming from an adapter that has no optimizer state starts from it."""
+    path = Path(options.resume_from_checkpoint or "").expanduser()
+    is_ours = any((path / name).exists() for name in (STATE_FILE, OPTIMIZER_FILE))
+    if not options.resume_from_checkpoint or is_ours or next(checkpoints_in(path), None):
+        return options
+    if not (path / CONFIG_FILE).is_file():
+        return options
+    say(f"{path} holds only an adapter, so the run starts from its weights, at step 1.")
+    return replace(options, init_adapter=str(path), resume_from_checkpoint=None)
 
 
 def find_start(
@@ -41,8 +62,7 @@ def find_start(
         return own or read_checkpoint(path)
     except Damaged as fault:
         raise UserError(
-            f"resume_from_checkpoint: {path} is not a whole checkpoint: {fault}. To start from a "
-            "plain adapter, use init_adapter."
+            f"resume_from_checkpoint: {path} is not a whole checkpoint: {fault}."
         ) from None
 
 

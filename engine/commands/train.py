@@ -1,20 +1,24 @@
 """`train`, as each rank runs it."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from math import ceil
 from pathlib import Path
+from typing import Any
 
 from rich.console import Console
 
 from ..config import LaunchOptions, Options
 from ..data.dataset import Weighted, stored_rows
+from ..data.mmlu import read_questions
 from ..data.templates import TEMPLATE_FILE
 from ..errors import UserError
 from ..reporting import timeline
+from ..reporting.card import loss_plot, model_card
 from ..reporting.progress import notifier, open_console, working
+from ..reporting.trackers import Trackers, check_installed
 from ..runtime.links import check_links
 from ..runtime.trainer import Trainer
 from ..runtime.world import World
@@ -22,7 +26,7 @@ from ..storage.checkpoints import RunState
 from ..storage.files import write_report
 from ..storage.run_folder import RunFolder
 from . import demo, resume
-from .arguments import parse_for_rank
+from .arguments import needless_flags, parse_for_rank
 from .job import Job, choose_dtype
 from .layout import lay_out
 from .loop import Loop
@@ -35,8 +39,12 @@ def run(arguments: Sequence[str], world: World) -> None:
             given = parse_for_rank(LaunchOptions, arguments, "train", world.size)
             is_demo = not any(map(given.get, ("model_name_or_path", "dataset_name", "dataset_mix")))
             options = demo.options(given) if is_demo else _complete(Options(**given))
+            for notice in needless_flags(arguments):
+                console.print(notice, style="yellow")
+            options = resume.from_plain_adapter(options, notifier(console))
             folder = None
             if world.rank == 0:
+                check_installed(options)
                 folder = stack.enter_context(closing(RunFolder(str(options.output_dir))))
         train(
             options, [(demo.rows(), 1)] if is_demo else stored_rows(options), folder, world, console
@@ -63,6 +71,8 @@ def train(
         job.weights  # noqa: B018  (fails now if a tensor is missing)
         if notice := job.learn_end_token():
             console.print(notice, style="yellow")
+        inputs = job.options, job.source.tokenizer, job.shape.vocabulary
+        questions = read_questions(*inputs) if options.mmlu else None
         settings = resume.settings_of(job, given) if folder else {}
         is_own = bool(folder and start and start.path.parent.resolve() == folder.path.resolve())
         if start:
@@ -78,6 +88,7 @@ def train(
         console.print(f"Going on from {start and start.path}")
     state = state or RunState(0, 1.0, 0, world.size, None, settings)
     state = replace(state, model_commit=job.source.revision, settings=settings)
+    trackers = None
     with world.agreeing():
         if folder:
             plan_json = json.dumps(report.to_json(), indent=1)
@@ -85,9 +96,12 @@ def train(
             files[TEMPLATE_FILE] = job.data[0].template
             resolved = replace(options, model_revision=job.source.revision)
             folder.begin(resolved, job.source.tokenizer, files, state.step * is_own)
+            trackers = Trackers(options, folder.path, state.step, notifier(console))
 
-    loop = Loop(job, trainer, world, folder, state, console)
+    loop = Loop(job, trainer, world, folder, state, console, questions, trackers)
     loop.run()
+    if trackers:
+        trackers.close()
     if loop.recent:
         report.show_outcome(console, list(loop.recent)[len(loop.recent) > 1 :])
     spans = trainer.collect_timeline()
@@ -95,7 +109,21 @@ def train(
         if folder and options.trace and spans:
             write_report(options.trace, timeline.trace(spans))
     if folder and not options.random_weights:
+        _describe(folder, job, report.facts, notifier(console))
         console.print(f"The adapter is in {folder.path}")
+
+
+def _describe(
+    folder: RunFolder, job: Job, facts: dict[str, Any], say: Callable[[str], None]
+) -> None:
+    """The run is finished, whether or not these can be written."""
+    lines, hub_name = folder.metrics.read(), None if job.source.is_local else job.source.name
+    try:
+        folder.write("loss.svg", loss_plot(lines))
+        if not (folder.path / "README.md").exists():
+            folder.write("README.md", model_card(hub_name, facts, lines))
+    except UserError as error:
+        say(str(error))
 
 
 def _check_room(job: Job, folder: RunFolder) -> None:

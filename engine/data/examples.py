@@ -93,6 +93,16 @@ class Examples:
         """The example; or of a pair, the chosen sequence and the rejected one."""
         return np.hsplit(self[index], [split] if (split := self.splits[index]) else 1)
 
+    def unpaired(self) -> "Examples":
+        """Each sequence as an example of its own."""
+        if not self.are_pairs:
+            return self
+        starts = np.stack([self.starts, self.starts + self.splits], axis=1).ravel()
+        lengths = np.stack([self.splits, self.lengths - self.splits], axis=1).ravel()
+        each = (sequence for index in range(len(self)) for sequence in self.sequences(index))
+        counts = np.array([_num_supervised(sequence.T) for sequence in each])
+        return Examples(self.stores, self.owners.repeat(2), starts, lengths, counts, lengths * 0)
+
     def weight(self, indices: np.ndarray) -> int:
         """What their summed loss is divided by: the count of pairs, or of supervised tokens."""
         return len(indices) if self.are_pairs else int(self.supervised[indices].sum())
@@ -119,7 +129,7 @@ def write_examples(
         found = iter(tokenise(batch, reader.tokenizer, options.train_on_inputs and not are_pairs))
         for place in places:
             sides = list(islice(found, 1 + are_pairs))
-            with _at(place):
+            with at(place):
                 wholes = [_stacked(tokens, vocabulary) for tokens in sides]
             answer_ends, count = sides[0].answer_ends, len(table)
             pieces = _paired(wholes, limit) if are_pairs else _pieces(wholes[0], answer_ends, limit)
@@ -152,7 +162,7 @@ def _batches(
     batch: list[Text | Tokens] = []
     size, are_pairs = 0, None
     for place, row in rows:
-        with _at(place):
+        with at(place):
             found = reader.read(row)
             if are_pairs == (not isinstance(found, Pair)):
                 raise BadRow("either every row is a preference pair, or none is")
@@ -168,7 +178,7 @@ def _batches(
 
 
 @contextmanager
-def _at(place: str) -> Iterator[None]:
+def at(place: str) -> Iterator[None]:
     try:
         yield
     except BadRow as fault:

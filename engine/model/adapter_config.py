@@ -15,7 +15,7 @@ WEIGHTS_FILE = "adapter_model.safetensors"
 SUPPORTED = (
     "r", "lora_alpha", "lora_dropout", "target_modules", "exclude_modules", "use_rslora",
     "layers_to_transform", "layers_pattern", "rank_pattern", "alpha_pattern", "use_dora",
-    "modules_to_save", "trainable_token_indices",
+    "modules_to_save", "trainable_token_indices", "target_parameters",
 )  # fmt: skip
 _UNSUPPORTED = ("use_qalora", "layer_replication", "alora_invocation_tokens", "ensure_weight_tying")
 """Settings that change the result. The others that do so also show in the adapter's tensors."""
@@ -48,7 +48,7 @@ def read_config(folder: Path, option: str) -> LoraConfig:
         config = LoraConfig(task_type="CAUSAL_LM", **settings)
     except (OSError, ValueError, TypeError) as error:
         raise UserError(f"{option}: cannot read {folder / CONFIG_FILE}: {error}") from None
-    if stored.get("peft_type") != "LORA" or not config.target_modules:
+    if stored.get("peft_type") != "LORA" or not (config.target_modules or config.target_parameters):
         raise UserError(f"{option}: {folder} is not a LoRA adapter with target_modules.")
     for key in _UNSUPPORTED:
         if stored.get(key):

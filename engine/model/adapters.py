@@ -5,36 +5,47 @@ import math
 import re
 from dataclasses import dataclass, replace
 from pathlib import Path
+from pickle import UnpicklingError
 from typing import Any
 
 import torch
 from peft.tuners.tuners_utils import check_target_module_exists
 from peft.utils.other import get_pattern_key
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
+from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from ..config import Options
-from ..errors import UserError
+from ..errors import UserError, first_line
 from .adapter_config import SUPPORTED, WEIGHTS_FILE, new_config, read_config
 from .architecture import Architecture
 from .source import Source, seeded
 
 PREFIX = "base_model.model."
 LORA_SUFFIXES = {"a": "lora_A.weight", "b": "lora_B.weight", "magnitude": "lora_magnitude_vector"}
+_OF_EXPERTS = dict.fromkeys(("gate_proj", "up_proj", "gate_up_proj"), "gate_up_proj")
+_OF_EXPERTS["down_proj"] = "down_proj"
 ROWS_SUFFIX = "token_adapter.trainable_tokens_delta"
 
 
 @dataclass(frozen=True)
 class Target:
-    """The adapter of one linear layer."""
+    """The adapter of one linear layer, or of one matrix of all a layer's experts."""
 
+    owner: str
+    """The path under which peft saves it."""
     rank: int
     scale: float
     in_features: int
     out_features: int
+    num_experts: int = 1
+
+    def name(self, part: str) -> str:
+        return f"{PREFIX}{self.owner}.{LORA_SUFFIXES[part]}"
 
     def shape(self, part: str) -> tuple[int, ...]:
-        shapes = {"a": (self.rank, self.in_features), "b": (self.out_features, self.rank)}
+        ranks = self.rank * self.num_experts
+        shapes = {"a": (ranks, self.in_features), "b": (self.out_features, ranks)}
         return shapes.get(part, (self.out_features,))
 
 
@@ -42,21 +53,21 @@ class Adapters:
     """All that a model trains, from the options or from a peft folder."""
 
     def __init__(self, options: Options, model: Architecture, option: str = "init_adapter") -> None:
-        """`option` is the one that names the folder."""
+        """`option` names the folder. Without one, only training's option makes new adapters."""
         given = getattr(options, option)
         self.seed, self.folder = options.seed, Path(given).expanduser() if given else None
         self.config = read_config(self.folder, option) if self.folder else new_config(options)
-        self._stored_shapes = _shapes_in(self.folder / WEIGHTS_FILE, option) if self.folder else {}
+        self._tensors = _read_tensors(self.folder, option) if self.folder else {}
         self.saved = self._saved(model)
         """The modules that are trained whole."""
-        self.targets = self._targets(model)
+        self.targets = self._targets(model) if given or option == "init_adapter" else {}
         self.rows = self._rows(model)
         """The trained token ids of the embedding and of the head. A tied head has no entry."""
 
         parts = list(LORA_SUFFIXES)[: 2 + self.config.use_dora]
         self.shapes = {
-            f"{PREFIX}{path}.{LORA_SUFFIXES[part]}": target.shape(part)
-            for path, target in self.targets.items()
+            target.name(part): target.shape(part)
+            for target in self.targets.values()
             for part in parts
         }
         """Of every trained tensor, under peft's name for it."""
@@ -78,13 +89,19 @@ class Adapters:
         self.head_weights = self._weights_in(model.embedding if self.is_tied else model.head)
         self.num_weights = sum(map(math.prod, self.shapes.values()))
         if self.folder:
-            self._check_tensors(self.folder / WEIGHTS_FILE, option, model)
+            self._check_tensors(self.folder, option, model)
 
     def settings(self) -> dict[str, Any]:
         """What makes these the adapters that they are, under the options' names."""
         found = {key: getattr(self.config, key) for key in SUPPORTED}
         names = {"r": "lora_r", "target_modules": "lora_target_modules"}
         return {names.get(k, k): sorted(v) if isinstance(v, set) else v for k, v in found.items()}
+
+    def why_merge(self) -> str | None:
+        """What it has beyond low-rank matrices, if anything."""
+        kinds = {"DoRA's magnitudes": self.config.use_dora, "whole modules": self.saved}
+        kinds |= {"trained token rows": self.rows, "adapted experts": self.config.target_parameters}
+        return " and ".join(name for name, has in kinds.items() if has) or None
 
     def config_text(self, source: Source) -> str:
         """adapter_config.json"""
@@ -93,15 +110,11 @@ class Adapters:
 
     def stored(self, name: str) -> Tensor | None:
         """In float32, if there is a folder."""
-        if not self.folder:
-            return None
-        with safe_open(self.folder / WEIGHTS_FILE, "pt") as file:
-            tensor: Tensor = file.get_tensor(name).to(torch.float32, copy=True)
-        return tensor
+        return self._tensors[name].to(torch.float32, copy=True) if self.folder else None
 
     def initial(self, path: str, part: str) -> Tensor:
         """The stored A or B, or one drawn as peft draws it."""
-        name = f"{PREFIX}{path}.{LORA_SUFFIXES[part]}"
+        name = self.targets[path].name(part)
         if (tensor := self.stored(name)) is None:
             tensor = torch.zeros(self.shapes[name])
             if part == "a":
@@ -124,21 +137,37 @@ class Adapters:
             p: s for index in range(model.num_layers) for p, s in model.linears(index).items()
         }
         names = sorted({path.rsplit(".", 1)[1] for path in linears})
+        experts = {
+            p: s for index in range(model.num_layers) for p, s in model.experts(index).items()
+        }
+        if experts and not self.folder:
+            _aim_at_experts(config, names)
         if config.target_modules in ("all-linear", {"all-linear"}):
             config.target_modules = set(names)
         config.fan_in_fan_out = any(map(model.is_transposed, linears))
         ranks, alphas = config.rank_pattern or {}, config.alpha_pattern or {}
-        for path, (outputs, inputs) in linears.items():
-            if check_target_module_exists(config, path):
-                rank = ranks.get(get_pattern_key(ranks, path), config.r)
-                alpha = alphas.get(get_pattern_key(alphas, path), config.lora_alpha)
-                scale = alpha / (math.sqrt(rank) if config.use_rslora else rank)
-                found[path] = Target(rank, scale, inputs, outputs)
+
+        def target(path: str, owner: str, outputs: int, inputs: int, count: int = 1) -> Target:
+            rank = ranks.get(get_pattern_key(ranks, path), config.r)
+            alpha = alphas.get(get_pattern_key(alphas, path), config.lora_alpha)
+            scale = alpha / (math.sqrt(rank) if config.use_rslora else rank)
+            return Target(owner, rank, scale, inputs, outputs, count)
+
+        for path, shape in linears.items():
+            if config.target_modules and check_target_module_exists(config, path):
+                found[path] = target(path, path, *shape)
+        suffixes = tuple(f".{name}" for name in config.target_parameters or ())
+        for path, (count, outputs, inputs) in experts.items():
+            owner = path.rpartition(".")[0]
+            # peft wraps the experts once for each matrix, so the first lies inside the second.
+            is_inner = path.endswith("gate_up_proj") and f".{owner}.down_proj".endswith(suffixes)
+            if f".{path}".endswith(suffixes):
+                found[path] = target(path, owner + ".base_layer" * is_inner, outputs, inputs, count)
         if self.folder:
             return found
         if beyond := [n for n in config.layers_to_transform or () if n >= model.num_layers]:
             raise UserError(f"layers_to_transform: {beyond[0]} is past the model's last layer.")
-        for name in config.target_modules:
+        for name in config.target_modules or ():
             if not any(f".{path}".endswith(f".{name}") for path in found):
                 raise UserError(
                     f"lora_target_modules: no decoder layer has a linear layer called {name!r}. "
@@ -149,7 +178,9 @@ class Adapters:
                 raise UserError(f"{option}: {unused.pop()} matches no adapted layer.")
         # peft would adapt modules of the same names elsewhere too, such as in a vision tower.
         others = (path for path, _ in model.skeleton.named_modules() if path not in linears)
-        if any(check_target_module_exists(config, path) for path in others):
+        if config.target_modules and any(
+            check_target_module_exists(config, path) for path in others
+        ):
             config.target_modules, config.layers_to_transform = (
                 "|".join(map(re.escape, found)),
                 None,
@@ -158,7 +189,7 @@ class Adapters:
 
     def _saved(self, model: Architecture) -> list[str]:
         """A name stands for the last parts of a path. To older peft, part of a part is enough."""
-        found, stored = [], self._stored_shapes
+        found, stored = [], self._tensors
         for name in self.config.modules_to_save or ():
             paths = [
                 path
@@ -199,7 +230,7 @@ class Adapters:
         return found
 
     def _check_tensors(self, file: Path, option: str, model: Architecture) -> None:
-        found = dict(self._stored_shapes)
+        found = {name: tuple(tensor.shape) for name, tensor in self._tensors.items()}
         if self.is_tied:  # peft stores the same rows again
             found.pop(f"{PREFIX}{model.head}.{ROWS_SUFFIX}", None)
         for name in sorted(found.keys() | self.shapes.keys()):
@@ -212,10 +243,32 @@ class Adapters:
             raise UserError(f"{option}: {file} adapts no layer of this model.")
 
 
-def _shapes_in(file: Path, option: str) -> dict[str, tuple[int, ...]]:
+def _aim_at_experts(config: Any, names: list[str]) -> None:
+    """On such a model, peft too takes an MLP's names to mean the experts' matrices."""
+    wanted = (
+        {*names, *_OF_EXPERTS} if config.target_modules == {"all-linear"} else config.target_modules
+    )
+    matrices = {f"experts.{_OF_EXPERTS[name]}" for name in wanted & _OF_EXPERTS.keys()}
+    config.target_modules, config.target_parameters = (
+        wanted - _OF_EXPERTS.keys(),
+        sorted(matrices) or None,
+    )
+    if matrices and (config.lora_dropout or config.use_dora or config.layers_to_transform):
+        raise UserError(
+            "Experts take no lora_dropout, use_dora or layers_to_transform. Leave those out, or "
+            "name only the attention's layers in lora_target_modules."
+        )
+
+
+def _read_tensors(folder: Path, option: str) -> dict[str, Tensor]:
+    """Mapped, not read. Older peft wrote a .bin file."""
+    file = next(
+        (f for f in (folder / WEIGHTS_FILE, folder / "adapter_model.bin") if f.exists()),
+        folder / WEIGHTS_FILE,
+    )
     try:
-        with safe_open(file, "pt") as stored:
-            names = stored.keys()
-            return {name: tuple(stored.get_slice(name).get_shape()) for name in names}
-    except (OSError, SafetensorError) as error:
-        raise UserError(f"{option}: cannot read {file}: {error}") from None
+        if file.suffix == ".bin":
+            return dict(torch.load(file, "cpu", weights_only=True, mmap=True))
+        return load_file(file)
+    except (OSError, SafetensorError, UnpicklingError, RuntimeError) as error:
+        raise UserError(f"{option}: cannot read {file}: {first_line(error)}") from None

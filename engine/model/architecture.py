@@ -19,6 +19,7 @@ SUITS_FP8 = ("gate_proj", "gate_up_proj")
 """The stacks that run in FP8 forward. Outliers in the others' inputs magnify its rounding."""
 COMPILED = ("llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3_text", "phi3", "gptj")
 """The families whose layers are known to compile whole. Others run as plain torch."""
+EXPERT_MATRICES = ("gate_up_proj", "down_proj")
 _NORMS = ("norm", "ln_f", "final_layernorm", "final_layer_norm", "norm_f")
 _NOISE = ("dropout", "pdrop", "layerdrop", "jitter_noise")
 
@@ -82,6 +83,12 @@ class Architecture:
             if type(module) in (nn.Linear, Conv1D)
         }
 
+    def experts(self, index: int) -> dict[str, tuple[int, int, int]]:
+        """The experts, outputs and inputs of each of a decoder layer's matrices of experts."""
+        named = self.part(self.layer(index)).named_parameters(self.layer(index))
+        suffixes = tuple(f".experts.{name}" for name in EXPERT_MATRICES)
+        return {path: tuple(weight.shape) for path, weight in named if path.endswith(suffixes)}
+
     def is_transposed(self, path: str) -> bool:
         return isinstance(self.part(path), Conv1D)
 
@@ -125,9 +132,10 @@ class Architecture:
     def _check(self) -> None:
         if self.config is not self.skeleton.config and self.family != "gemma3":
             raise self.refusal("of multimodal models, only Gemma 3's text part is supported")
-        for name, weight in self.part(self.layers).named_parameters():
-            if "experts" in name and weight.dim() == 3:
-                raise self.refusal("mixtures of experts are not supported")
+        for path, module in self.part(self.layers).named_modules():
+            names = tuple(name for name, _ in module.named_parameters(recurse=False))
+            if path.endswith("experts") and names not in ((), EXPERT_MATRICES):
+                raise self.refusal(f"its experts have {', '.join(names)}, which is not supported")
         positions = getattr(self.config, "max_position_embeddings", None)
         if positions and not hasattr(self.rotary, "rope_type"):  # positions come from a table
             self.max_length = min(self.max_length, positions)

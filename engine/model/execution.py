@@ -29,13 +29,13 @@ def _call(
     keys: Tensor,
     bounds: Tensor,
     host_bounds: Tensor,
+    **more: Any,
 ) -> Any:
-    rotary = {}
     if rotary_table is not None:
         first, second = (
             rotary_table if rotary_table.dim() == 4 else rotary_table[:, None, positions]
         )
-        rotary["position_embeddings"] = first, second
+        more["position_embeddings"] = first, second
     if layer.lora_dropout.share:
         layer.lora_dropout.token_keys = dropout_keys if layer.training else None
     output = layer(
@@ -46,7 +46,7 @@ def _call(
         bounds=bounds,
         host_bounds=host_bounds,
         fused=fused,
-        **rotary,
+        **more,
     )
     if layer.lora_dropout.share:
         layer.lora_dropout.token_keys = None
@@ -108,6 +108,13 @@ def run_norm(norm: nn.Module, hidden: Tensor, chosen: Tensor, fast: bool) -> Any
     # Of all tokens, since the compiler would make a graph of its own for one chosen token.
     torch._dynamo.mark_dynamic(hidden, 1)
     return _compiled_norm()(norm, hidden).squeeze(0).index_select(0, chosen)
+
+
+def run_cached_layer(
+    layer: nn.Module, hidden: Tensor, table: Tensor | None, row: Row, fused: bool, remember: Any
+) -> Any:
+    """Not compiled, and with earlier tokens' keys and values from `remember`."""
+    return _call(fused, layer, hidden, table, *row[:5], remember=remember)
 
 
 def run_layer(

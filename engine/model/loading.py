@@ -14,7 +14,8 @@ from ..kernels.formats import format_named
 from ..kernels.host import mapped
 from ..kernels.stacks import Stack
 from .adapters import LORA_SUFFIXES, PREFIX, ROWS_SUFFIX, Adapters
-from .architecture import SUITS_FP8, Architecture
+from .architecture import EXPERT_MATRICES, SUITS_FP8, Architecture
+from .experts import ExpertMatrices, Experts
 from .linear import Dropout, Lora, Sibling, StackedLinear
 from .probes import Entry
 from .rotary import Rotary
@@ -80,7 +81,7 @@ class Loader:
     def decoder_layer(self, index: int) -> nn.Module:
         """The stock layer, with quantized and adapted linear layers."""
         prefix = self.architecture.layer(index)
-        if self.weights:
+        if self.weights and not self.architecture.experts(index):  # those would be gigabytes
             self.weights.read_ahead(prefix)
         layer: Any = self._copy(prefix)
         layer.lora_dropout = dropout = Dropout(self.adapters.config.lora_dropout)
@@ -90,6 +91,14 @@ class Loader:
             for member, path in enumerate(paths):
                 module = Sibling(stacked, member) if member else stacked
                 layer.set_submodule(path.removeprefix(f"{prefix}."), module)
+        matrices = self.architecture.experts(index)
+        for owner in dict.fromkeys(path.rpartition(".")[0] for path in matrices):
+            both = (
+                self._experts(path, matrices[path])
+                for path in (f"{owner}.{n}" for n in EXPERT_MATRICES)
+            )
+            experts = Experts(next(both), next(both), self.architecture.part(owner).act_fn)
+            layer.set_submodule(owner.removeprefix(f"{prefix}."), experts)
         self._fill(layer, prefix)
         self.after_layer()
         return layer
@@ -120,6 +129,9 @@ class Loader:
                 return stored.to(device, self.dtype)
             # A copy, so that no weight keeps its file mapped. A card converts faster than the host.
             return stored.to(self.device, copy=True).to(self.dtype)
+        return self._random(name, shape)
+
+    def _random(self, name: str, shape: tuple[int, ...]) -> Tensor:
         tensor = torch.full(shape, not name.endswith("bias"), device=self.device, dtype=self.dtype)
         if len(shape) > 1:
             spread = getattr(self.architecture.config, "initializer_range", None) or 0.02
@@ -144,6 +156,20 @@ class Loader:
                 f"{path} in {weights.source.name} is not {self.quantization}, as its config says "
                 f"({error}). Name the model's 16-bit original, which is quantized as it loads."
             ) from None
+
+    def stored_expert(self, path: str, expert: int, shape: tuple[int, int, int]) -> list[Tensor]:
+        """One expert's matrix. Stock loading leaves these in 16 bits, though they are the most."""
+        if self.weights:
+            weight = self.weights.read_expert(path, expert, shape).to(self.device, copy=True)
+        else:
+            weight = self._random(f"{path}.{expert}", shape[1:])
+        return format_named(self.quantization).quantize(weight.to(self.dtype))
+
+    def _experts(self, path: str, shape: tuple[int, int, int]) -> ExpertMatrices:
+        (count, outputs, inputs), target = shape, self.adapters.targets.get(path)
+        stack = Stack(self.quantization, inputs, (outputs,), (target.rank if target else 0,))
+        each = [self.stored_expert(path, expert, shape) for expert in range(count)]
+        return ExpertMatrices(stack, each, self._lora(path))
 
     def _stacked(self, shapes: dict[str, tuple[int, int]], dropout: Dropout) -> StackedLinear:
         adapters, (first, *_) = list(map(self._lora, shapes)), shapes
@@ -180,7 +206,7 @@ class Loader:
             return None
         a, b = (self.adapters.initial(path, matrix).to(self.device) for matrix in "ab")
         keys = self.adapters.channel_keys(path).to(self.device)
-        names = {part: f"{PREFIX}{path}.{suffix}" for part, suffix in LORA_SUFFIXES.items()}
+        names = {part: self.adapters.targets[path].name(part) for part in LORA_SUFFIXES}
         names = {part: name for part, name in names.items() if name in self.adapters.shapes}
         return Lora(names, a, b, self.adapters.targets[path].scale, keys)
 

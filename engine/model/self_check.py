@@ -70,6 +70,10 @@ def _shrunken(architecture: Architecture) -> PreTrainedConfig:
             changes[name] = 2 - grouped
         elif name.endswith(("intermediate_size", "ffn_dim", "n_inner", "ffn_hidden_size")):
             changes[name] = 32
+        elif name in ("num_experts", "num_local_experts", "n_routed_experts"):
+            changes[name] = 4
+        elif name == "num_experts_per_tok":
+            changes[name] = min(value, 2)
         elif name.endswith(("window", "window_size", "chunk_size")):
             changes[name] = WINDOW if value < architecture.max_length else value
         elif name == "attn_logit_softcapping":

@@ -41,6 +41,8 @@ class Source:
         self.name = str(folder) if self.is_local else name
         self.revision = revision
         self.trust_remote_code = trust_remote_code
+        self.tokenizer_folder: Path | None = None
+        """Where the tokenizer is, if not with the model."""
         self._ahead: dict[str, Future[Tensor]] = {}
         config_file = None if folder.is_file() else self.find("config.json")
         if config_file is None and (name.endswith(".gguf") or any(folder.glob("*.gguf"))):
@@ -83,11 +85,15 @@ class Source:
     @cached_property
     def tokenizer(self) -> Any | None:
         """None for a model without one, which can still train on tokenised rows."""
-        if not any(map(self.find, ("tokenizer_config.json", "tokenizer.json", "tokenizer.model"))):
+        if not self.tokenizer_folder and not any(
+            map(self.find, ("tokenizer_config.json", "tokenizer.json", "tokenizer.model"))
+        ):
             return None
         with self._reading("tokenizer"):
             return AutoTokenizer.from_pretrained(
-                self.name, revision=self.revision, trust_remote_code=self.trust_remote_code
+                self.tokenizer_folder or self.name,
+                revision=self.revision,
+                trust_remote_code=self.trust_remote_code,
             )
 
     @cached_property
@@ -102,6 +108,14 @@ class Source:
                 with self._open(filename) as (names, _):
                     return dict.fromkeys(names, filename)
         raise UserError(f"model_name_or_path: {self._lacks('model.safetensors')}.")
+
+    def end_token_ids(self) -> list[int]:
+        """Those at which the stock model stops generating."""
+        ids = getattr(self.config.get_text_config(), "eos_token_id", None)
+        if file := self.find("generation_config.json"):
+            with self._reading(file.name):
+                ids = json.loads(file.read_bytes()).get("eos_token_id", ids)
+        return [ids] if isinstance(ids, int) else list(ids or ())
 
     def check_room(self, names: Iterable[str]) -> None:
         """For those files of these tensors that are still to be downloaded."""

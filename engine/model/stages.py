@@ -16,6 +16,7 @@ from ..kernels.head import Projection, head_losses
 from ..kernels.support import has_fast_path
 from .architecture import COMPILED, Architecture
 from .execution import run_layer, run_norm
+from .experts import ExpertMatrices
 from .linear import StackedLinear
 from .loading import Loader
 from .row import Row
@@ -54,7 +55,7 @@ class Decoder(nn.Module):
         self.stowed = None
         """The frozen matrices of an offloaded layer, which runs only within `Fetching`."""
         if offloaded:
-            stacks = (each for each in self.modules() if isinstance(each, StackedLinear))
+            stacks = (m for m in self.modules() if isinstance(m, StackedLinear | ExpertMatrices))
             self.stowed = Stowed((part for each in stacks for part in each.parts()), lasting=True)
             self.stowed.release()
 

@@ -13,6 +13,11 @@ from transformers.core_model_loading import WeightRenaming, rename_source_key
 from ..errors import UserError
 from .architecture import Architecture
 
+_EXPERT_NAMES = {
+    "gate_up_proj": (("gate_proj", "up_proj"), ("w1", "w3")),
+    "down_proj": (("down_proj",), ("w2",)),
+}
+
 
 class Tensors(Protocol):
     name: str
@@ -57,6 +62,22 @@ class Weights:
     def read_ahead(self, path: str) -> None:
         self.source.read_ahead(self.stored[name] for name in self.under(path))
 
+    def expert_names(self, path: str, expert: int) -> list[str]:
+        """The tensors that make an expert's matrix, by rows; none if all experts are one tensor."""
+        if path in self.stored:
+            return []
+        owner, _, matrix = path.rpartition(".")
+        spellings = [
+            [f"{owner}.{expert}.{n}.weight" for n in each] for each in _EXPERT_NAMES[matrix]
+        ]
+        return next((names for names in spellings if names[0] in self.stored), spellings[0])
+
+    def read_expert(self, path: str, expert: int, shape: tuple[int, ...]) -> Tensor:
+        if not (names := self.expert_names(path, expert)):
+            return self.read(path, torch.Size(shape))[expert]
+        own = torch.Size((shape[1] // len(names), shape[2]))
+        return torch.cat([self.read(name, own) for name in names])
+
     def table_name(self, path: str) -> str:
         """Of the embedding's or the head's matrix. A tied checkpoint may hold either, or both."""
         model = self._architecture
@@ -67,6 +88,12 @@ class Weights:
         """Before anything loads. A quantized matrix may go by another name than weight."""
         model = self._architecture
         wanted = [name for name, _ in model.part(model.decoder).named_parameters(model.decoder)]
+        for index in range(model.num_layers):
+            for path, (count, *_) in model.experts(index).items():
+                if names := [n for expert in range(count) for n in self.expert_names(path, expert)]:
+                    wanted.remove(path)
+                    for name in set(names) - self.stored.keys():
+                        self.read(name)
         for name in (*wanted, f"{model.head}.weight"):
             path = name.rpartition(".")[0]
             name = self.table_name(path) if path in (model.embedding, model.head) else name

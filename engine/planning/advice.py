@@ -42,9 +42,8 @@ def why_not_fit(plan: Plan, workload: Workload, profile: Profile, request: Reque
     offloading = replace(request, allowance=Allowance()).on_cards(cards)
     if not request.allowance.most and offloading != request and fits(r=offloading):
         cures.append("offload auto")
-    nf4 = replace(
-        model, quantization="nf4", layer_bytes=ceil(model.layer_weights * NF4_BYTES_PER_WEIGHT)
-    )
+    nf4_bytes = ceil((model.layer_weights + model.idle_weights) * NF4_BYTES_PER_WEIGHT)
+    nf4 = replace(model, quantization="nf4", layer_bytes=nf4_bytes)
     if model.layer_bytes > 1.1 * nf4.layer_bytes and fits(replace(workload, model=nf4)):
         cures.append("quantization nf4")
     halves = (2**power for power in range((workload.longest_sequence - 1).bit_length() - 1, 5, -1))

@@ -155,8 +155,10 @@ def _timings(spec: Spec, fast: bool, model: ModelShape, example_tokens: int) -> 
     unfused = 1 if fast else 3  # how much more often plain torch passes over memory
     inputs = 2 * model.hidden + model.query_width + model.mlp
     outputs = 2 * model.hidden + model.query_width + 2 * model.key_width + 2 * model.mlp
-    expansion = 0 if model.quantization == "none" else unfused * 1.5 * model.layer_weights * value
+    stored = model.layer_weights + model.idle_weights
+    expansion = 0 if model.quantization == "none" else unfused * 1.5 * stored * value
 
+    used = model.adapter_weights * model.layer_weights / stored
     gain = {"exact": 1, "fp8": EIGHT_BIT_GAIN, "int8": spec.int8_gain}[model.matmul]
 
     def matmul(weights: int, tokens: int) -> float:
@@ -171,7 +173,7 @@ def _timings(spec: Spec, fast: bool, model: ModelShape, example_tokens: int) -> 
     def layer(tokens: int) -> tuple[float, float, float]:
         attention = 2 * model.query_width * tokens * min(tokens, example_tokens) / attention_flops
         elementwise = unfused * (inputs + outputs) * tokens * value
-        adapters = max(6 * model.adapter_weights * tokens / flops, 2 * elementwise / unfused)
+        adapters = max(6 * used * tokens / flops, 2 * elementwise / unfused)
         dropped = model.dropout * (inputs + 3 * model.hidden) * tokens * value
         folded = fast and not model.dropout and model.quantization != "none"
         added = 0 if folded or gain > 1 else 2 * outputs * tokens * value

@@ -54,7 +54,7 @@ class Footprint:
         self.least = hidden + model.adapter_ranks * tokens * value
         """What a recomputed layer keeps: its input, and the adapters' narrow products."""
         self.state = int(model.adapter_weights * model.optimizer_bytes)
-        self.layer = model.layer_bytes + 8 * model.adapter_weights + self.state
+        self.layer = model.layer_bytes + 8 * model.adapter_weights + self.state + model.cache_bytes
         """A layer's weights, adapters, gradients and optimizer state."""
         self.loading = 2 * stacked
         if fast:  # the input, and the outputs of matmuls and attention
@@ -71,6 +71,9 @@ class Footprint:
             logits *= value if value == 4 else value + 4
             self.head_kept = hidden32 + hidden
             self.head_workspace = max(logits + 2 * hidden, 4 * hidden32 + hidden)
+        if model.active_experts:  # each one's copy of its tokens and its output; the adapters, cast
+            self.kept += 2 * model.active_experts * hidden + value * model.adapter_weights
+            self.workspace += 3 * model.active_experts * hidden + 6 * model.adapter_weights
         if model.dora:  # each matmul's output is kept, and scaled into a copy
             self.kept += hidden if fast else 3 * (2 * hidden + query + 2 * key + 2 * mlp)
             self.workspace += 2 * mlp

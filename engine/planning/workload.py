@@ -37,10 +37,16 @@ class ModelShape:
     """Whether its layers take the fast path on a card that has one."""
     replays: bool = True
     """Whether they can then be replayed from CUDA graphs."""
+    active_experts: int = 0
+    """For each token. `mlp` and `layer_weights` count those, and `layer_bytes` all."""
+    idle_weights: int = 0
+    """The values in the other experts' matrices."""
     dora: bool = False
     embedding_weights: int = 0
     """The trainable values in the embedding, like the next in the head."""
     head_weights: int = 0
+    cache_bytes: int = 0
+    """What a layer keeps of keys and values while text is generated."""
 
     @property
     def value_bytes(self) -> int:

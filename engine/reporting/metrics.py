@@ -1,6 +1,5 @@
 """The lines of metrics.jsonl."""
 
-import json
 import math
 from typing import Any, NamedTuple
 
@@ -23,15 +22,15 @@ class StepRecord(NamedTuple):
     ranks: list[RankRecord]
 
 
-def training_line(record: StepRecord) -> str:
-    return _line(record._asdict() | {"ranks": [rank._asdict() for rank in record.ranks]})
+def training_line(record: StepRecord) -> dict[str, Any]:
+    return _finite(record._asdict() | {"ranks": [rank._asdict() for rank in record.ranks]})
 
 
-def validation_line(step: int, loss: float) -> str:
-    return _line({"step": step, "eval_loss": loss})
+def validation_line(step: int, values: dict[str, float]) -> dict[str, Any]:
+    return _finite({"step": step, **values})
 
 
-def _line(values: dict[str, Any]) -> str:
+def _finite(values: dict[str, Any]) -> dict[str, Any]:
     """JSON has no NaN, so a value that is not finite is null."""
     bad = [key for key, v in values.items() if isinstance(v, float) and not math.isfinite(v)]
-    return json.dumps(values | dict.fromkeys(bad)) + "\n"
+    return values | dict.fromkeys(bad)

@@ -89,7 +89,7 @@ class PlanReport:
         )
         console.print(self._layout_table())
         if plan.fits:
-            self._show_offload(console)
+            self.show_offload(console)
             basis = "measured layers" if self.profile.measured else "the card catalogue"
             over = f", {self.speedup:.2f}x the naive split" if self.speedup else ""
             console.print(
@@ -108,6 +108,11 @@ class PlanReport:
             console.print(
                 f"\nLayers run as plain torch on {', '.join(sorted(slow))}: the fast path needs "
                 "Triton, a card from Ampere on, a 16-bit dtype, and a family known to compile."
+            )
+        if facts["needs_merge"]:
+            console.print(
+                f"\nThe adapter has {facts['needs_merge']}. Servers that take only plain LoRA will "
+                "need it merged: stagetune merge."
             )
         if self.advice:
             console.print(f"\n{self.advice}", style="yellow")
@@ -132,7 +137,7 @@ class PlanReport:
         )
         console.print(table)
 
-    def _show_offload(self, console: Console) -> None:
+    def show_offload(self, console: Console) -> None:
         if not self.plan.host_bytes:
             return
         console.print(

@@ -1,6 +1,5 @@
 """Examples and their statistics, for people."""
 
-import re
 from itertools import groupby
 from typing import Any
 
@@ -8,7 +7,7 @@ import numpy as np
 from rich.console import Console
 from rich.text import Text
 
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+from .progress import printable
 
 
 def show_example(
@@ -26,7 +25,7 @@ def show_example(
     for counts, run in groupby(zip(supervised, input_ids, strict=True), key=lambda pair: pair[0]):
         ids = [token for _, token in run]
         text = tokenizer.decode(ids) if tokenizer else " ".join(map(str, ids)) + " "
-        text = _CONTROL.sub(lambda found: repr(found[0])[1:-1], text)  # a terminal would obey them
+        text = printable(text)
         line.append(
             f"[[{text}]]" if counts and not coloured else text, "green" if counts else "dim"
         )

@@ -1,5 +1,6 @@
 """The terminal: a live bar, or plain lines when output is piped."""
 
+import re
 import statistics
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -22,10 +23,17 @@ from rich.text import Text
 
 from .metrics import StepRecord
 
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
 
 def open_console(quiet: bool = False) -> Console:
     """A console that prints users' text as it is."""
     return Console(quiet=quiet, markup=False, emoji=False, highlight=False, soft_wrap=True)
+
+
+def printable(text: str) -> str:
+    """With control characters spelled out, since a terminal would obey them."""
+    return _CONTROL.sub(lambda found: repr(found[0])[1:-1], text)
 
 
 def notifier(console: Console) -> Callable[[str], None]:

@@ -109,12 +109,12 @@ class Executor:
         self._current = None
         return total
 
-    def doing(self) -> str | None:
+    def doing(self) -> str:
         """The instruction that the device is at, which on a GPU is behind the host's."""
         marks = list(self._marks)
         index = bisect_left(marks, True, key=lambda mark: not self._meter.has_passed(mark[2]))
         instruction = marks[index][0] if index < len(marks) else self._current
-        return instruction and instruction.describe(self.stage)
+        return instruction.describe(self.stage) if instruction else "the sums that end a step"
 
     def spans(self) -> list[Span]:
         """The last run's passes, and its waits for their inputs."""

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from ..config import Options
 from ..data.micro_batches import stand_in_row
 from ..model.adapters import PREFIX, ROWS_SUFFIX
+from ..model.decoding import Remembering
 from ..model.loading import Loader
 from ..model.offload import Ferry, Fetching
 from ..model.replay import Replayed
@@ -39,12 +40,12 @@ class Stage:
         if adapters.is_tied and placement[0] != placement[-1]:
             name = f"{PREFIX}{loader.architecture.embedding}.{ROWS_SUFFIX}"
             self.tied = Tied(self.adapter.get(name), adapters.shapes[name], index == placement[0])
-        first_trained = next(
+        trained = (
             chunk
             for chunk in range(len(plan.chunks))
-            if adapters.embedding_weights
-            or any(adapters.weights_per_layer[i] for i in plan.layers(chunk))
+            if any(adapters.weights_per_layer[index] for index in plan.layers(chunk))
         )
+        first_trained = 0 if adapters.embedding_weights else next(trained, len(plan.chunks))
         runnable = {chunk: self._runnable(chunk, layers) for chunk, layers in chunks.items()}
         self.executor = Executor(plan, index, runnable, loader.device, first_trained)
 
@@ -67,7 +68,9 @@ class Stage:
     def _runnable(self, chunk: int, layers: Sequence[nn.Module]) -> list[nn.Module]:
         """The chunk's layers, with the decoder layers replayed or fetched if the plan says so."""
         plan, offload, found = self._plan, self._plan.chunks[chunk].offload, []
-        for are_decoders, run in groupby(layers, lambda layer: isinstance(layer, Decoder)):
+        for are_decoders, run in groupby(
+            layers, lambda layer: isinstance(layer, Decoder | Remembering)
+        ):
             alike: list[Any] = list(run)
             if are_decoders and plan.cuda_graphs:
                 alike = [Replayed(alike, plan.largest_row)]

@@ -21,6 +21,7 @@ from ..storage.checkpoints import STATE_MARK, Checkpoint, RunState
 from .meter import Meter
 from .optimizer import Update, Updater
 from .pipeline import ChunkedModule, Engine
+from .scoring import score
 from .stage import Stage
 from .transfers import Transfers
 from .world import World
@@ -45,6 +46,7 @@ class Trainer:
         self._updater = Updater(self._engine, options, steps.total, profile.model.dtype, stage.tied)
         self._batcher = MicroBatcher.of(plan, profile, self._replica, options.seed)
         self._reference = Reference(module) if steps.examples.are_pairs else None
+        self._may_share = options.share_prefixes and profile.model.replays
         self._beta = options.beta
         row_tokens = min(plan.micro_batch_tokens, plan.largest_row)  # what memory is planned for
         self._validation_batcher = replace(self._batcher, row_tokens=row_tokens, bucketed=False)
@@ -53,7 +55,7 @@ class Trainer:
 
     def doing(self) -> str:
         """For the sentinel, from another thread."""
-        return self._executor.doing() or "the sums and the update that end a step"
+        return self._executor.doing()
 
     def compute(self, step: int) -> Update:
         """The step's gradients. Nothing that a checkpoint holds changes until `apply`."""
@@ -94,6 +96,17 @@ class Trainer:
         self._engine.sum_over_replicas(total)
         self._engine.sum_over_pipeline(total)
         return total.item() / examples.weight(np.arange(len(examples)))
+
+    def score(self, examples: Examples) -> np.ndarray:
+        """Each one's summed loss. They are taken to be four continuations of each prompt."""
+        batcher = self._validation_batcher
+        batcher = replace(
+            batcher, most_keys=self._may_share * max(batcher.most_keys, 4 * batcher.row_tokens)
+        )
+        self._engine.module.eval()
+        losses = score(self._world, self._executor, self._transfers, batcher, examples)
+        self._engine.module.train()
+        return losses
 
     def scaling(self) -> dict[str, Any]:
         return {

@@ -23,11 +23,11 @@ class MetricsFile:
                         kept.write(line)
             self._size = kept.tell()
 
-    def add(self, line: str) -> None:
+    def add(self, values: dict[str, Any]) -> None:
         """A line that cannot be written now waits for the next."""
-        self._note(json.loads(line))
+        self._note(values)
         with self._lock:
-            self._waiting += line.encode()
+            self._waiting += f"{json.dumps(values)}\n".encode()
         with suppress(UserError):
             self._flush()
 
@@ -36,13 +36,17 @@ class MetricsFile:
         with writing(self._path):
             sync(self._path)
 
+    def read(self) -> list[dict[str, Any]]:
+        with self._path.open("rb") as file:
+            return [{k: v for k, v in json.loads(line).items() if k != "ranks"} for line in file]
+
     def best_step(self) -> int | None:
         losses = [(loss, step) for step, loss in list(self.eval_losses.items()) if loss is not None]
         return min(losses)[1] if losses else None
 
     def _note(self, values: dict[str, Any]) -> None:
-        if "eval_loss" in values:
-            self.eval_losses[values["step"]] = values["eval_loss"]
+        if "loss" not in values:
+            self.eval_losses[values["step"]] = values.get("eval_loss")
 
     def _flush(self) -> None:
         with self._lock, writing(self._path):

@@ -1,0 +1,41 @@
+"""The loss of a finished run's model: as trained, merged both ways, and each quantized again."""
+
+import json
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from . import results
+
+
+def stagetune(*arguments: object) -> str:
+    command = [sys.executable, "-m", "engine", *map(str, arguments)]
+    return subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
+
+
+def main() -> None:
+    parser = results.command_line(__doc__)
+    parser.add_argument("run")
+    parser.add_argument("data", help="rows that the run has not seen")
+    args = parser.parse_args()
+
+    def loss(label: str, *flags: object) -> dict[str, object]:
+        text = stagetune("evaluate", "--dataset_name", args.data, "--json", *flags)
+        print(found := {"label": label, "loss": json.loads(text)["loss"]})
+        return found
+
+    found = [loss("base and adapter", "--adapter", args.run)]
+    with tempfile.TemporaryDirectory() as scratch:
+        for into in ("dequantized", "original"):
+            stagetune(
+                "merge", args.run, "--merge_into", into, "--output", model := Path(scratch, into)
+            )
+            for quantization in ("none", "nf4"):
+                flags = "--model_name_or_path", model, "--quantization", quantization
+                found.append(loss(f"merged into {into}, quantization {quantization}", *flags))
+    results.save(args.output / "merging.json", found)
+
+
+if __name__ == "__main__":
+    main()
