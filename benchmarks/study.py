@@ -16,6 +16,7 @@ from matplotlib.figure import Figure
 from engine.commands.job import Job
 from engine.config import Options
 from engine.planning import catalogue
+from engine.planning.offload import Allowance, Level
 from engine.planning.partitioners import BUILT_IN
 from engine.planning.planner import make_plan
 from engine.planning.request import Request
@@ -49,9 +50,8 @@ def score(shape: str, names: list[str], schedule: str, partitioner: str, rows: i
 
     def plan(cards: list[str], memory: int | None) -> Any:
         count = len(cards)
-        request = Request(
-            count, schedule, BUILT_IN[partitioner], tuple(range(count)), LENGTH, "full", "none"
-        )
+        fixed = tuple(range(count)), LENGTH, "full", "none", Allowance(Level.NONE)
+        request = Request(count, schedule, BUILT_IN[partitioner], *fixed)
         profile = catalogue.estimate(cards, workload).with_memory([memory] * count)
         return make_plan(workload, profile, request)
 

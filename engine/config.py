@@ -317,6 +317,11 @@ class UseOptions(LaunchOptions):
         "are used unless others are given.")
     json: bool = _option("Output", False, _JSON_HELP)
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.init_adapter and not self.adapter:
+            raise UserError("init_adapter is for training. Name the adapter with --adapter.")
+
 
 @dataclass
 class GenerateOptions(UseOptions):
@@ -351,7 +356,7 @@ class MergeOptions:
     merge_into: Literal["dequantized", "original"] = _option(
         "Merge", "dequantized", "The weights that training saw, or those before quantization.")
     quantization: Literal["nf4", "fp4", "int8", "none"] | None = _option(
-        "Merge", None, "What training saw: as the run says, or else nf4.")
+        "Merge", None, "What training saw: as the run says, or else none.")
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = _option(
         "Merge", "auto", "The merged model's type. auto is float16 if the base is, else bfloat16.")
 # fmt: on

@@ -110,6 +110,11 @@ def bad_gradients_from(step):
     wrap(Updater, "reduce", spoil)
 
 
+def crash_after_a_skipped_step():
+    bad_gradients_from(3)
+    in_step(4, lambda: 1 / 0)
+
+
 def hopeful_planner():
     """It believes that activations take half of what they do."""
     from engine.planning.memory import Footprint

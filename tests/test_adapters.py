@@ -70,6 +70,7 @@ def test_an_end_token_that_the_model_never_learned_is_learned(fresh, files, tmp_
     TOKENIZER.save_pretrained(model)
     given = fresh | {"model_name_or_path": model, "output_dir": tmp_path / "run", "optim": "adamw"}
     given |= {"dataset_name": tiny.write_lines(tmp_path / "d.jsonl", [chat("a", "b")])}
+    given |= {"trainable_token_indices": 5}
     text = ended(1, given | {"learning_rate": 0.02, "max_steps": 25}, tmp_path).text
     assert f"never learned the token {end}, with which the answers end, so its rows" in text
     ids = TOKENIZER("<s>[user]\na<end>\n[assistant]\nb", add_special_tokens=False)["input_ids"]

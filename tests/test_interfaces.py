@@ -13,6 +13,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from benchmarks.ranks import metrics
 from engine import api
+from engine.commands.resume import from_plain_adapter
 from engine.config import Options
 from engine.errors import UserError
 from engine.reporting.trackers import Trackers, check_installed
@@ -49,6 +50,14 @@ def test_an_alpaca_lora_command_runs(run):
     assert "--group_by_length does nothing" in run.out
     assert "old holds only an adapter" in run.out
     assert {name.split(".")[-3] for name in oracle.saved(run.folder)} == {"q_proj", "v_proj"}
+
+
+def test_another_programs_checkpoint_is_left_in_its_place(files, tmp_path):
+    old = shutil.copytree(files.adapter, tmp_path / "checkpoint-500")
+    with pytest.raises(UserError, match="give a new output_dir"):
+        from_plain_adapter(
+            Options(output_dir=str(tmp_path), resume_from_checkpoint=str(old)), print
+        )
 
 
 def test_tensorboard_holds_the_values_of_the_metrics_file(run):

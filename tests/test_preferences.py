@@ -146,3 +146,6 @@ def test_the_reference_is_still_the_starting_model_after_a_resume(dpo, tmp_path)
     ended(1, given | start | {"output_dir": tmp_path / "b"}, tmp_path)
     assert_same_adapter(tmp_path / "a", tmp_path / "b")
     assert metrics(tmp_path / "a")[-1]["eval_loss"] == metrics(tmp_path / "b")[-1]["eval_loss"]
+    other = tiny.write_adapter(tmp_path / "other", dpo["model_name_or_path"], b_size=0)
+    changed = given | start | {"output_dir": tmp_path / "c", "init_adapter": other}
+    assert "DPO's reference, changed" in ended(1, changed, tmp_path, status=2).error()

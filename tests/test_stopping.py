@@ -106,8 +106,9 @@ def test_a_lost_rank_is_named_and_no_process_is_left(endless, tmp_path, rank, na
     assert "Traceback" not in run.text
 
 
-def test_a_crash_is_shown_once_and_the_last_step_is_saved(given, tmp_path):
-    run = ended(2, given, tmp_path, faults.crash_in_third_step, status=1)
+@pytest.mark.parametrize("fault", [faults.crash_in_third_step, faults.crash_after_a_skipped_step])
+def test_a_crash_is_shown_once_and_the_last_good_step_is_saved(given, tmp_path, fault):
+    run = ended(2, given, tmp_path, fault, status=1)
     assert run.error().startswith("rank 1 failed: Traceback")
     assert run.text.count("ZeroDivisionError") == 1
     assert saved_steps(given) == [2]

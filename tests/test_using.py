@@ -186,6 +186,18 @@ def test_loss_and_mmlu_equal_stock(model, files, tmp_path, num_ranks):
     assert found["subjects"] == {"s0": sum(right[::2]) / 9, "s1": sum(right[1::2]) / 8}
 
 
+@pytest.mark.parametrize("option", ["dataset_name", "validation_file"])
+def test_a_folders_held_out_files_are_scored(model, files, tmp_path, option):
+    rows = list(map(json.loads, files.rows.read_text().splitlines()))
+    (folder := tmp_path / "data").mkdir()
+    tiny.write_lines(folder / "train.jsonl", rows[3:])
+    tiny.write_lines(folder / "test.jsonl", rows[:3])
+    given = {"model_name_or_path": model, "adapter": files.adapter, option: folder}
+    (found,) = printed(1, "evaluate", given, tmp_path)
+    stock = oracle.load(model, files.adapter, "nf4")
+    assert found["loss"] == pytest.approx(oracle.mean_loss(stock, rows[:3]), 1e-5)
+
+
 def test_pairs_are_scored_by_their_chosen_answers(model, tmp_path):
     pairs = tiny.write_pairs(tmp_path / "pairs.jsonl")
     (found,) = printed(
@@ -288,9 +300,10 @@ def test_merged_logits_equal_base_plus_adapter(files, tmp_path, monkeypatch, bas
         text = tiny.write_family(tmp_path / "t", "gemma3_text", **FAMILIES["gemma3_text"])
         folder = write_multimodal(tmp_path / "mm", text)
     adapter = tiny.write_adapter(tmp_path / "a", folder, moved=0.1, **settings)
-    assert_same_logits(merged(adapter, dtype="float32"), oracle.load(folder, adapter, "nf4"))
+    found = merged(adapter, dtype="float32", quantization="nf4")
+    assert_same_logits(found, oracle.load(folder, adapter, "nf4"))
     assert len(list((adapter / "merged").glob("*.safetensors"))) > 1
-    original = merged(adapter, dtype="float32", merge_into="original", output=str(tmp_path / "o"))
+    original = merged(adapter, dtype="float32", output=str(tmp_path / "o"))
     assert_same_logits(original, oracle.load(folder, adapter, "none"))
 
 
@@ -300,8 +313,25 @@ def test_a_run_merges_into_what_it_saw_and_keeps_its_tokenizer(taught, model, tm
     assert_same_logits(found, oracle.load(model, taught.chat, "fp4"), 2e-2)
     for name in ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja"):
         assert (tmp_path / "new" / name).read_bytes() == (model / name).read_bytes()
+    original = merged(
+        taught.chat, output=str(tmp_path / "old"), merge_into="original", dtype="float32"
+    )
+    assert_same_logits(original, oracle.load(model, taught.chat, "none"))
     with pytest.raises(UserError, match="is there already"):
         merge(MergeOptions(str(taught.chat), output=str(tmp_path / "new")))
+
+
+def test_a_copied_checkpoint_merges_into_the_weights_as_its_type_rounded_them(options, tmp_path):
+    given = options | {"dtype": "bfloat16", "quantization": "fp4", "max_steps": 1}
+    ended(1, given | {"output_dir": tmp_path / "run"}, tmp_path)
+    copy = shutil.copytree(tmp_path / "run" / "checkpoint-1", tmp_path / "best")
+    name = "model.layers.0.mlp.up_proj"
+    stock = oracle.load(options["model_name_or_path"], copy, "fp4", torch.bfloat16)
+    layer = stock.base_model.model.get_submodule(name)
+    seen = oracle.bnb.dequantize_4bit(layer.weight.data, layer.weight.quant_state).float()
+    expected = seen + layer.get_delta_weight("default").float()
+    found = merged(copy, dtype="float32").get_submodule(name).weight
+    assert (found - expected).norm() < 4e-3 * expected.norm()  # stock expands to bfloat16
 
 
 def test_a_gptq_base_becomes_a_plain_model(files, tmp_path):

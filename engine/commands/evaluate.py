@@ -26,7 +26,8 @@ def run(arguments: Sequence[str], world: World) -> None:
         given = with_runs_base(parse_for_rank(UseOptions, arguments, "evaluate", world.size))
         if file := run_file(given.get("adapter"), TEMPLATE_FILE):
             given.setdefault("prompt_template_name", str(file))
-        given.update(val_set_size=0, validation_file=None)
+        if file_name := given.pop("validation_file", None):
+            given.update(dataset_name=file_name, dataset_mix=[], val_set_size=0)
         options = UseOptions(**given)
         if not options.mmlu and not options.datasets():
             raise UserError("evaluate needs dataset_name, or mmlu, or both.")
@@ -35,8 +36,9 @@ def run(arguments: Sequence[str], world: World) -> None:
     with working(console, "Reading the inputs") as advance, world.agreeing():
         job = pipeline.job(options, source_of(options), shuffle=False, max_steps=None)
         inputs = job.source.tokenizer, job.shape.vocabulary
-        if mix := stored_rows(options):
-            data = prepare(mix, *inputs, job.options, advance).train
+        if mix := stored_rows(options, not options.val_set_size):
+            dataset = prepare(mix, *inputs, job.options, advance)
+            data = dataset.validation if options.val_set_size else dataset.train
             parts["data"] = data.unpaired()
         if options.mmlu:
             parts["mmlu"] = (questions := read_questions(job.options, *inputs)).examples
@@ -59,6 +61,9 @@ def run(arguments: Sequence[str], world: World) -> None:
         chosen = slice(None, None, 1 + data.are_pairs)
         loss = losses["data"][chosen].sum() / parts["data"].supervised[chosen].sum()
         result = {"loss": loss, "perplexity": math.exp(min(loss, 700))}
+        result |= {"num_cut_rows": (cut := dataset.num_cut_rows)}
+        result |= {"num_dropped_rows": (dropped := dataset.num_dropped_rows)}
+        console.print(f"{cut} rows cut at max_length, {dropped} dropped with nothing to score")
         if data.are_pairs:
             result["chosen_is_likelier"] = (losses["data"][::2] < losses["data"][1::2]).mean()
     if options.mmlu:

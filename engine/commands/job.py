@@ -97,15 +97,19 @@ class Job:
         """
         assert self.data
         model, token = self.architecture, json.loads(self.data[0].template)["end_token_id"]
-        if token is None or not self.weights or self.adapters.head_weights:
+        rows = self.adapters.rows.get(model.embedding if self.adapters.is_tied else model.head, [])
+        if token is None or token in rows or model.head in self.adapters.saved or not self.weights:
             return None
         if not is_untrained(self.weights.read(self.weights.table_name(model.head)), token):
             return None
         fault = f"The model has never learned the token {token}, with which the answers end"
         if self.options.init_adapter or self.shape.num_layers + 1 in self.request.allowance.parts:
             return f"{fault}, and cannot learn it with this init_adapter or device_map."
-        options = replace(self.options, trainable_token_indices=[str(token)])
-        self.adapters = Adapters(options, model)
+        ids = [*self.options.trainable_token_indices, str(token)]
+        adapters = Adapters(replace(self.options, trainable_token_indices=ids), model)
+        if not adapters.head_weights:
+            return f"{fault}, and cannot learn it unless modules_to_save names the head too."
+        self.adapters = adapters
         self.shape = self._shape(self.shape.dtype)
         self.workload = replace(self.workload, model=self.shape)
         return f"{fault}, so its rows are trained too."

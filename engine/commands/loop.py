@@ -48,6 +48,8 @@ class Loop:
         self._folder, self._state, self._console = folder, state, console
         self._saver = Saver(world, job.options.save_steps, notifier(console))
         self._saves, self._first, self._num_skipped = not job.options.random_weights, state.step, 0
+        self._last_good = state
+        """Skipped steps leave the tensors as they were then."""
         self.recent: deque[StepRecord] = deque(maxlen=101)
 
     def run(self) -> None:
@@ -81,6 +83,7 @@ class Loop:
             self.recent.append(record)
             self._num_skipped = (self._num_skipped + 1) * record.skipped
             self._state = replace(self._state, step=step, **self._trainer.scaling())
+            self._last_good = self._last_good if record.skipped else self._state
             is_logged = _is_due(step, self._options.logging_steps, self._steps.total)
             if is_logged or record.skipped:
                 self._log(training_line(record))
@@ -133,8 +136,11 @@ class Loop:
                 raise UserError(f"{self._saver.fault} Make room, and run the same command again.")
             time.sleep(min(RETRY_SECONDS, self._world.sentinel.patience))
 
-    def _save(self, write: Callable[[RunState, Arrays], str]) -> None:
-        self._saver.start(self._state.step, self._trainer.tensors(), partial(write, self._state))
+    def _save(
+        self, write: Callable[[RunState, Arrays], str], state: RunState | None = None
+    ) -> None:
+        state = state or self._state
+        self._saver.start(state.step, self._trainer.tensors(), partial(write, state))
 
     def _write_checkpoint(self, state: RunState, arrays: Arrays) -> str:
         assert self._folder
@@ -156,9 +162,8 @@ class Loop:
     def _rescue(self) -> str:
         """The sentinel calls this, on every rank, while the main thread is held or busy."""
         self._saver.wait()
-        step = self._state.step
-        if step not in (self._first, self._saver.saved_step) and not self._num_skipped:
-            self._save(self._write_checkpoint)
+        if self._last_good.step > (self._saver.saved_step or self._first):
+            self._save(self._write_checkpoint, self._last_good)
             self._saver.wait()
         if saved := self._saver.saved_step or self._first:
             return f"The same command goes on from step {saved}."

@@ -17,7 +17,7 @@ from ..reporting.progress import open_console, working
 from ..storage.files import save_arrays, whole, writing
 from ..storage.merging import is_untied, merged_tensors, write_shards
 from .job import Job
-from .using import run_file, source_of, with_runs_base
+from .using import run_file, source_of, trained_in, with_runs_base
 
 COPIED = (
     "tokenizer.json", "tokenizer.model", "tokenizer_config.json", "special_tokens_map.json",
@@ -32,13 +32,8 @@ def merge(options: MergeOptions) -> None:
     assert weights
     config = json.loads(Path(str(job.source.find("config.json"))).read_bytes())
     stored = config.pop("torch_dtype", None), config.get("dtype")
-    name = (
-        options.dtype
-        if options.dtype != "auto"
-        else "float16"
-        if "float16" in stored
-        else "bfloat16"
-    )
+    usual = "float16" if "float16" in stored else "bfloat16"
+    name = usual if options.dtype == "auto" else options.dtype
     dtype = getattr(torch, name)
     loader = job.loader(torch.device("cuda" if torch.cuda.is_available() else "cpu"), weights)
     config.pop("quantization_config", None)
@@ -98,7 +93,9 @@ def _open(options: MergeOptions, default_name: str) -> tuple[Job, Path]:
             "Name a run, a checkpoint or a peft adapter, as in: stagetune merge runs/mine"
         )
     given = {"adapter": options.adapter, "model_name_or_path": options.base}
-    given["quantization"] = "none" if options.merge_into == "original" else options.quantization
+    trained = trained_in(options.adapter) if options.merge_into == "dequantized" else None
+    quantization = options.quantization if options.merge_into == "dequantized" else None
+    given["quantization"] = quantization or (None if trained else "none")
     use = UseOptions(**with_runs_base(given))
     output = Path(options.output or Path(options.adapter, default_name)).expanduser().absolute()
     with writing(output):
@@ -109,7 +106,9 @@ def _open(options: MergeOptions, default_name: str) -> tuple[Job, Path]:
         return _open(
             replace(options, output=f"{output.parents[1]}/{default_name}-{output.parent.name}"), ""
         )
-    job = Job(use, 1, "float32", None, source=source_of(use), adapter_option="adapter")
+    # Training rounds the weights to its type before it quantizes them.
+    dtype = trained.dtype if trained else "float32"
+    job = Job(use, 1, dtype, None, source=source_of(use), adapter_option="adapter")
     if options.merge_into == "original" and job.quantization != "none":
         raise UserError(
             f"merge_into: {job.source.name} is quantized. Name its original with --base."

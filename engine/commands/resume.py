@@ -29,7 +29,11 @@ _HELD = (
 """Options that decide the result as they stand. Others do so through the inputs' fingerprints."""
 _FREE_IN_A_NEW_FOLDER = {"learning_rate", "lr_scheduler_type", "warmup_steps", "num_steps"}
 _NAMES = {"num_steps": "the steps that max_steps or num_train_epochs make"}
-_INPUTS = {"model": "the model's weights or config", "data": "the tokenised data"}
+_INPUTS = {
+    "model": "the model's weights or config",
+    "data": "the tokenised data",
+    "reference": "init_adapter, which is DPO's reference,",
+}
 
 
 def from_plain_adapter(options: Options, say: Callable[[str], None]) -> Options:
@@ -40,6 +44,11 @@ def from_plain_adapter(options: Options, say: Callable[[str], None]) -> Options:
         return options
     if not (path / CONFIG_FILE).is_file():
         return options
+    if path.resolve().parent == Path(options.output_dir or "").expanduser().resolve():
+        raise UserError(
+            f"resume_from_checkpoint: {path} is another program's checkpoint. To start from its "
+            "adapter, give a new output_dir."
+        )
     say(f"{path} holds only an adapter, so the run starts from its weights, at step 1.")
     return replace(options, init_adapter=str(path), resume_from_checkpoint=None)
 
@@ -94,6 +103,7 @@ def settings_of(job: Job, given: Options) -> dict[str, Any]:
         "batch_size": job.batch_size,
         "num_steps": steps.total,
         "beta": given.beta if dataset.train.are_pairs else None,
+        "reference": job.adapters.fingerprint() if dataset.train.are_pairs else None,
     }
     return dict(json.loads(json.dumps(found)))
 

@@ -24,7 +24,7 @@ from ..runtime.trainer import Trainer
 from ..runtime.world import World
 from ..storage.checkpoints import RunState
 from ..storage.files import write_report
-from ..storage.run_folder import RunFolder
+from ..storage.run_folder import PLAN_FILE, RunFolder
 from . import demo, resume
 from .arguments import needless_flags, parse_for_rank
 from .job import Job, choose_dtype
@@ -92,7 +92,7 @@ def train(
     with world.agreeing():
         if folder:
             plan_json = json.dumps(report.to_json(), indent=1)
-            files = {"plan.json": plan_json, "profile.json": report.profile.to_json()}
+            files = {PLAN_FILE: plan_json, "profile.json": report.profile.to_json()}
             files[TEMPLATE_FILE] = job.data[0].template
             resolved = replace(options, model_revision=job.source.revision)
             folder.begin(resolved, job.source.tokenizer, files, state.step * is_own)

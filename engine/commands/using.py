@@ -1,12 +1,12 @@
 """What `evaluate`, `generate` and `merge` share: a model with a finished adapter, or with none."""
 
+import json
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import yaml
 from rich.console import Console
 from torch import nn
 
@@ -19,11 +19,10 @@ from ..runtime.executor import Executor
 from ..runtime.links import check_links
 from ..runtime.transfers import Transfers
 from ..runtime.world import World
-from ..storage.run_folder import CONFIG_NAME
+from ..storage.checkpoints import STATE_FILE
+from ..storage.run_folder import PLAN_FILE
 from .job import Job, choose_dtype
 from .layout import lay_out
-
-_INHERITED = ("quantization",)
 
 
 def run_file(adapter: str | None, name: str) -> Path | None:
@@ -31,6 +30,21 @@ def run_file(adapter: str | None, name: str) -> Path | None:
     folder = Path(adapter or "").expanduser().absolute()
     places = (folder, folder.parent)[: 1 + folder.name.startswith("checkpoint-")] if adapter else ()
     return next((place / name for place in places if (place / name).is_file()), None)
+
+
+class Trained(NamedTuple):
+    quantization: str
+    dtype: str
+
+
+def trained_in(adapter: str) -> Trained | None:
+    """How a run or a checkpoint held its base. Another program's adapter does not say."""
+    for name in (STATE_FILE, PLAN_FILE):
+        if file := run_file(adapter, name):
+            with suppress(OSError, ValueError, TypeError, KeyError, AttributeError):
+                stored = json.loads(file.read_bytes())
+                return Trained(*(stored.get("settings", stored)[key] for key in Trained._fields))
+    return None
 
 
 def with_runs_base(given: dict[str, Any], option: str = "adapter") -> dict[str, Any]:
@@ -43,10 +57,10 @@ def with_runs_base(given: dict[str, Any], option: str = "adapter") -> dict[str, 
     if given.get("model_name_or_path") in (None, config.base_model_name_or_path):
         found = {"model_name_or_path": config.base_model_name_or_path}
         found["model_revision"] = config.revision
-    if file := run_file(adapter, CONFIG_NAME):
-        with suppress(OSError, yaml.YAMLError, TypeError, KeyError):
-            stored = yaml.safe_load(file.read_bytes())
-            found |= {name: stored[name] for name in _INHERITED}
+    if trained := trained_in(adapter):
+        # Any other format came with the checkpoint, and will again.
+        is_ours = trained.quantization in ("nf4", "fp4", "int8")
+        found["quantization"] = trained.quantization if is_ours else "none"
     found |= {name: value for name, value in given.items() if value is not None}
     if not found.get("model_name_or_path"):
         raise UserError(f"{adapter} does not name its base model, so the command must.")

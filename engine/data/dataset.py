@@ -37,10 +37,11 @@ class Dataset:
     """The text of the file that records how rows became prompts."""
 
 
-def stored_rows(options: Options) -> list[Weighted]:
+def stored_rows(options: Options, is_held: bool = False) -> list[Weighted]:
     """Every data set that the options name."""
     return [
-        (StoredRows(options, option, name), weight) for option, name, weight in options.datasets()
+        (StoredRows(options, option, name, is_held), weight)
+        for option, name, weight in options.datasets()
     ]
 
 
@@ -63,7 +64,7 @@ def prepare(
     digest = hashlib.sha256(repr([[index.digest for index in indexes], weights]).encode())
     main = indexes[np.argmax([len(i.lengths) * w for i, w in zip(indexes, weights, strict=True)])]
     if options.validation_file:
-        rows = StoredRows(options, "validation_file", options.validation_file)
+        rows = StoredRows(options, "validation_file", options.validation_file, True)
         validation, index = _load(rows, reader, vocabulary, options, advance)
         indexes.append(index)
     else:

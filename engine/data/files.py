@@ -21,9 +21,10 @@ _HELD_OUT = re.compile(r"(?<![a-z])(test|validation|valid|val|dev|eval)(?![a-z])
 class StoredRows:
     """The rows under a name that `option` gave. Nothing is read until they are asked for."""
 
-    def __init__(self, options: Options, option: str, name: str) -> None:
+    def __init__(self, options: Options, option: str, name: str, is_held: bool = False) -> None:
+        """`is_held` chooses a folder's held-out files."""
         self._options, self.option, self.name = options, option, name
-        self._is_held = option == "validation_file"
+        self._is_held = is_held
 
     def __iter__(self) -> Iterator[Placed]:
         if not self._files:
@@ -58,7 +59,7 @@ class StoredRows:
             return [path]
         looks_like_file = path.suffix.lower() in SUFFIXES + _UNREADABLE
         is_hub_name = not looks_like_file and re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", self.name)
-        if self._is_held or not is_hub_name:
+        if self.option == "validation_file" or not is_hub_name:
             raise self._error(f"there is no file or folder {self.name}.")
         return []
 

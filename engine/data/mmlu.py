@@ -72,7 +72,7 @@ def _rows(name: str, options: Options) -> Iterator[Placed]:
     if os.path.exists(os.path.expanduser(name)) or "." in name:
         if options.num_fewshot:
             raise UserError("num_fewshot is for the Hub's MMLU. A file's inputs hold their own.")
-        yield from StoredRows(options, "mmlu", name)
+        yield from StoredRows(options, "mmlu", name, True)
         return
     import datasets  # slow to import
 

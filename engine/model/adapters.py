@@ -1,5 +1,6 @@
 """What is trained: which linear layers get an adapter, what else learns, and from which values."""
 
+import hashlib
 import json
 import math
 import re
@@ -96,6 +97,13 @@ class Adapters:
         found = {key: getattr(self.config, key) for key in SUPPORTED}
         names = {"r": "lora_r", "target_modules": "lora_target_modules"}
         return {names.get(k, k): sorted(v) if isinstance(v, set) else v for k, v in found.items()}
+
+    def fingerprint(self) -> str | None:
+        """Of the starting values, unless they leave the model as it is."""
+        digest = hashlib.sha256()
+        for name in sorted(self._tensors):
+            digest.update(self._tensors[name].float().numpy().tobytes())
+        return digest.hexdigest() if self.folder else None
 
     def why_merge(self) -> str | None:
         """What it has beyond low-rank matrices, if anything."""

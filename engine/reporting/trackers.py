@@ -72,7 +72,9 @@ def _start(name: str, options: Options, folder: Path, step: int) -> Opened:
     if name == "wandb":  # by default it uploads the command line, paths and the terminal's output
         quiet = {
             "console": "off",
+            "host": "stagetune",
             "x_disable_meta": True,
+            "x_disable_stats": True,
             "disable_git": True,
             "disable_code": True,
         }

@@ -46,7 +46,8 @@ class Generator:
         active: list[_Stream] = []
         while waiting or active:
             while waiting and free:
-                draws = torch.Generator().manual_seed(self.options.seed + self.num_started)
+                seed = (self.options.seed + self.num_started) % 2**64
+                draws = torch.Generator().manual_seed(seed)
                 index, ids = waiting.popleft()
                 active.append(_Stream(index, list(ids), free.pop(), draws))
                 self.num_started += 1

@@ -39,17 +39,18 @@ class Checked(NamedTuple):
 
 def check_links(world: World) -> Checked:
     """If a link fails, every rank starts again without peer-to-peer copies, and else gives up."""
-    group = dist.new_group()
     links: dict[Pair, Any] = {}
     deadline = min(MOST_SECONDS, world.sentinel.patience)
     for pairs in _rounds(world.gather(world.machine)):
         own = next((pair for pair in pairs if world.rank in pair), None)
+        # One for each round: ranks would close several pairs' links in orders that can deadlock.
+        group = dist.new_group()
         outcomes = world.gather((own, own and _within(deadline, world, own, group)))
         for pair, outcome in outcomes:
             if isinstance(outcome, str):
                 _fall_back(f"copies between ranks {pair[0]} and {pair[1]} {outcome}")  # type: ignore[index]
         links |= {pair: outcome for pair, outcome in outcomes if pair}
-    dist.destroy_process_group(group)  # each pair's buffers would otherwise stay on the cards
+        dist.destroy_process_group(group)  # the pair's buffers would otherwise stay on the cards
     fault = os.environ.get(ATTEMPT)
     return Checked(
         dict(sorted(links.items())),

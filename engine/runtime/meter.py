@@ -28,8 +28,11 @@ class Meter:
         return float(start.elapsed_time(end) / 1000)
 
     def has_passed(self, mark: Any) -> bool:
+        if not self.on_gpu:
+            return True
         try:
-            return not self.on_gpu or bool(mark.query())
+            torch.cuda.set_device(mark.device)  # a side thread would open a context on card 0
+            return bool(mark.query())
         except RuntimeError:  # the card has failed, which whoever uses it next will hear
             return False
 

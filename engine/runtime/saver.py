@@ -99,8 +99,10 @@ def _snapshot(tensors: Mapping[str, Tensor]) -> tuple[Layout, Tensor]:
         size += -(-tensor.nbytes // 8) * 8
     buffer = torch.from_numpy(np.empty(size, np.uint8))  # numpy asks for huge pages
     card = next((tensor.device for tensor in tensors.values() if tensor.is_cuda), None)
-    # A stream of its own, since the computing one may be in an abandoned step. Updates have ended.
-    with torch.cuda.stream(torch.cuda.Stream(card) if card else None):
+    if card:
+        torch.cuda.set_device(card)  # a side thread would open a context on card 0
+    # A stream from another pool than those that may be in an abandoned step. Updates have ended.
+    with torch.cuda.stream(torch.cuda.Stream(card, priority=-1) if card else None):
         for tensor, view in zip(tensors.values(), _views(layout, buffer).values(), strict=True):
             torch.from_numpy(view).copy_(tensor.detach())
     return layout, buffer

@@ -45,7 +45,8 @@ class Trainer:
         self._transfers = Transfers(ranks, stage.allocate)
         self._updater = Updater(self._engine, options, steps.total, profile.model.dtype, stage.tied)
         self._batcher = MicroBatcher.of(plan, profile, self._replica, options.seed)
-        self._reference = Reference(module) if steps.examples.are_pairs else None
+        with world.agreeing():  # a rank may be refused its pinned memory
+            self._reference = Reference(module) if steps.examples.are_pairs else None
         self._may_share = options.share_prefixes and profile.model.replays
         self._beta = options.beta
         row_tokens = min(plan.micro_batch_tokens, plan.largest_row)  # what memory is planned for

@@ -28,6 +28,7 @@ from .files import remove, whole, writing
 from .metrics_file import MetricsFile
 
 CONFIG_NAME = "resolved_config.yaml"
+PLAN_FILE = "plan.json"
 SMALL_FILES_BYTES = 2**25
 """Room for a tokenizer and the reports."""
 _RESULTS = (WEIGHTS_FILE, "adapter_model.bin", "config.json")
