@@ -62,10 +62,15 @@ def make_optimizer(
     optimizer = kinds[options.optim](
         [group for group in groups if group["params"]], lr=0, weight_decay=options.weight_decay
     )
-    for index, parameter in enumerate(is_fast):
+    places = (
+        (group, parameter, number, index)
+        for number, group in enumerate(optimizer.param_groups)
+        for index, parameter in enumerate(group["params"])
+    )
+    for group, parameter, *indices in places:
         state = optimizer.state[parameter]
         if options.optim == "adamw_8bit":
-            optimizer.init_state(optimizer.param_groups[0], parameter, 0, index)
+            optimizer.init_state(group, parameter, *indices)
         elif options.optim == "adamw":
             state["step"] = parameter.new_zeros(())
             state |= {name: torch.zeros_like(parameter) for name in ("exp_avg", "exp_avg_sq")}
