@@ -6,6 +6,8 @@ import sys
 import tempfile
 from pathlib import Path
 
+import yaml
+
 from . import results
 
 
@@ -16,12 +18,13 @@ def stagetune(*arguments: object) -> str:
 
 def main() -> None:
     parser = results.command_line(__doc__)
-    parser.add_argument("run")
-    parser.add_argument("data", help="rows that the run has not seen")
+    parser.add_argument("run", type=Path, help="a run with a val_set_size, whose rows are scored")
     args = parser.parse_args()
+    options = yaml.safe_load((args.run / "resolved_config.yaml").read_text())
+    rows = [f"--{name}={options[name]}" for name in ("dataset_name", "val_set_size", "seed")]
 
     def loss(label: str, *flags: object) -> dict[str, object]:
-        text = stagetune("evaluate", "--dataset_name", args.data, "--json", *flags)
+        text = stagetune("evaluate", *rows, "--json", *flags)
         print(found := {"label": label, "loss": json.loads(text)["loss"]})
         return found
 

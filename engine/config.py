@@ -65,9 +65,9 @@ class Options:
     trust_remote_code: bool = _option(
         "Inputs", False, "Run tokenizer code that comes with the model.")
 
-    quantization: Literal["nf4", "fp4", "int8", "none"] = _option(
-        "Weights", "nf4", "How the decoder layers' frozen matrices are stored. A quantized "
-        "checkpoint keeps its own format.")
+    quantization: Literal["nf4", "fp4", "int8", "none"] | None = _option(
+        "Weights", None, "How the decoder layers' frozen matrices are stored: nf4, or none for a "
+        "model merged into dequantized weights. A quantized checkpoint keeps its own format.")
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = _option(
         "Weights", "auto", "The type of activations and matmuls. auto is bfloat16, or float16 "
         "where a card lacks it, or float32 on the CPU.")

@@ -24,7 +24,7 @@ from . import oracle, tiny
 from .running import ended
 from .test_commands import launch, program
 from .test_data import TOKENIZER, chat
-from .test_families import EXPERTS, FAMILIES, write_multimodal
+from .test_families import EXPERTS, FAMILIES, job_of, write_multimodal
 from .test_grouped import FIXTURES, unpacked_by_us
 
 PROMPTS = ["Hello there", "a", "The quick brown fox jumps over the lazy dog", "null", "[1, 2]"]
@@ -310,6 +310,8 @@ def test_merged_logits_equal_base_plus_adapter(files, tmp_path, monkeypatch, bas
 def test_a_run_merges_into_what_it_saw_and_keeps_its_tokenizer(taught, model, tmp_path):
     found = merged(taught.chat, output=str(tmp_path / "new"))
     assert found.dtype == torch.bfloat16
+    assert job_of(tmp_path / "new").quantization == "none"
+    assert job_of(tmp_path / "new", quantization="nf4").quantization == "nf4"
     assert_same_logits(found, oracle.load(model, taught.chat, "fp4"), 2e-2)
     for name in ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja"):
         assert (tmp_path / "new" / name).read_bytes() == (model / name).read_bytes()
@@ -317,6 +319,7 @@ def test_a_run_merges_into_what_it_saw_and_keeps_its_tokenizer(taught, model, tm
         taught.chat, output=str(tmp_path / "old"), merge_into="original", dtype="float32"
     )
     assert_same_logits(original, oracle.load(model, taught.chat, "none"))
+    assert job_of(tmp_path / "old").quantization == "nf4"
     with pytest.raises(UserError, match="is there already"):
         merge(MergeOptions(str(taught.chat), output=str(tmp_path / "new")))
 

@@ -24,7 +24,7 @@ from ..model.quantized import stored_format
 from ..model.rotary import steady_length
 from ..model.row import Row
 from ..model.self_check import self_check
-from ..model.source import Source
+from ..model.source import MERGED_KEY, Source
 from ..model.stages import compiles
 from ..model.trained import is_untrained
 from ..model.weights import Weights
@@ -60,7 +60,10 @@ class Job:
             options.model_name_or_path, options.model_revision, options.trust_remote_code
         )
         self._stored_format = stored_format(self.source.quantization)
-        self.quantization = self._stored_format or options.quantization
+        # Such weights lie so near their old values that quantizing rounds the adapter away.
+        usual: Any = "none" if getattr(self.source.config, MERGED_KEY, None) else "nf4"
+        options = replace(options, quantization=options.quantization or usual)
+        self.quantization = self._stored_format or str(options.quantization)
         self.architecture = Architecture(self.source.config, options.max_length, self.dtype)
         if self.source.config.model_type != "llama":  # the tests hold that one to stock
             self_check(self.architecture, _pack)

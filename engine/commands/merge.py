@@ -13,6 +13,7 @@ from ..config import MergeOptions, UseOptions
 from ..disk import check_room
 from ..errors import UserError
 from ..model.adapter_config import CONFIG_FILE, WEIGHTS_FILE
+from ..model.source import MERGED_KEY
 from ..reporting.progress import open_console, working
 from ..storage.files import save_arrays, whole, writing
 from ..storage.merging import is_untied, merged_tensors, write_shards
@@ -38,6 +39,8 @@ def merge(options: MergeOptions) -> None:
     loader = job.loader(torch.device("cuda" if torch.cuda.is_available() else "cpu"), weights)
     config.pop("quantization_config", None)
     config["dtype"] = name
+    if job.quantization != "none":
+        config[MERGED_KEY] = job.quantization
     for each in filter(None, (config, config.get("text_config"))) if is_untied(loader) else ():
         each["tie_word_embeddings"] = False
 
@@ -61,6 +64,11 @@ def merge(options: MergeOptions) -> None:
         "its original weights" if job.quantization == "none" else f"its {job.quantization} weights"
     )
     console.print(f"The model is in {output}: {job.source.name}, with the adapter in {into}.")
+    if job.quantization != "none":
+        console.print(
+            "Keep it in 16 bits: quantizing can round the adapter away. For a model that you will "
+            "quantize, use --merge_into original."
+        )
 
 
 def export(options: MergeOptions) -> None:

@@ -95,6 +95,7 @@ def train(
             files = {PLAN_FILE: plan_json, "profile.json": report.profile.to_json()}
             files[TEMPLATE_FILE] = job.data[0].template
             resolved = replace(options, model_revision=job.source.revision)
+            resolved.quantization = job.options.quantization
             folder.begin(resolved, job.source.tokenizer, files, state.step * is_own)
             trackers = Trackers(options, folder.path, state.step, notifier(console))
 

@@ -32,6 +32,10 @@ def seeded(name: str, seed: int, device: torch.device) -> torch.Generator:
     return torch.Generator(device).manual_seed(zlib.crc32(f"{seed}:{name}".encode()))
 
 
+MERGED_KEY = "stagetune_merged_into"
+"""In config.json, the format of the dequantized weights into which an adapter was merged."""
+
+
 class Source:
     """A folder, or a Hub repository at one commit. Files are fetched only when asked for."""
 
