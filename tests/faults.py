@@ -68,9 +68,9 @@ def slow_everywhere():
     from engine.storage import run_folder
 
     def compile_slowly():
-        deadline = time.monotonic() + 2.5
-        while time.monotonic() < deadline:
-            sorted(map(str, range(99)))
+        """Like a compiler, it is in other code at every moment."""
+        for number in range(50):
+            exec(f"time.sleep(0.05); place = {number}")
 
     wrap(job, "prepare", lambda *_: is_rank(1) and time.sleep(2.5))
     wrap(Loader, "norm", lambda count, *_: is_rank(1) and time.sleep(2.5))
