@@ -63,6 +63,9 @@ def load_stock(
         apply_liger_kernel_to_llama()
     input()  # until the card has room
     base = load_base(folder, device_map)
+    if getattr(base.config, "num_experts", 0):
+        matrices = ["experts.gate_up_proj", "experts.down_proj"]
+        adapter = adapter | {"target_modules": PROJECTIONS[:4], "target_parameters": matrices}
     # 16-bit adapters spare peft a float32 copy of every input: its fastest setting.
     model = get_peft_model(
         base, LoraConfig(task_type="CAUSAL_LM", **adapter), autocast_adapter_dtype=False

@@ -1,7 +1,7 @@
 """One GPU: stagetune beside transformers + peft, Liger and Unsloth, on the same weights and rows.
 
-Each workload gets a JSON file and a plot. All but the reference run a slice of the model's layers,
-with the whole embedding and head, and leave our layout to the planner.
+Each workload gets a JSON file and a plot. Most run a slice of the model's layers, with the whole
+embedding and head, and leave our layout to the planner.
 """
 
 import json
@@ -19,7 +19,7 @@ from engine.planning.memory import ALLOCATOR_SHARE
 
 from . import peer, ranks, results
 from .turns import Command, add_sharing_option, in_turn, training
-from .workloads import checkpoint_in, tokenise, write_rows
+from .workloads import checkpoint_in, stored_as, tokenise, write_config, write_rows
 
 PEERS = {"unsloth": "unsloth", "liger": "liger_kernel", "transformers": "peft"}
 
@@ -37,11 +37,24 @@ class Workload:
     """The limits on allocated memory under which we run."""
     data: Path | None = None
     gib: float = 14
-    """About what a trainer takes of the card to get ready."""
+    """About what a peer takes of the card to get ready."""
+    peers: tuple[str, ...] = tuple(PEERS)
+    stored: dict[str, Any] | None = None
+    """The settings of a quantized checkpoint, whose weights are then made as they load."""
+
+
+def of_family(name: str, *peer_settings: str) -> Workload:
+    return Workload(
+        f"{name}-slice",
+        peer_settings=peer_settings,
+        tensor_gib=(12,),
+        gib=30,
+        peers=("transformers",),
+    )
 
 
 WORKLOADS = {
-    "reference": Workload("8b", peer_settings=("full:4", "none:4"), tensor_gib=(36, 9), gib=64),
+    "reference": Workload("8b", peer_settings=("full:4", "none:4"), tensor_gib=(36, 9), gib=44),
     "512-token-rows": Workload(
         length=512, peer_settings=("none:1",), layout={"micro_batch_tokens": 512}
     ),
@@ -50,6 +63,12 @@ WORKLOADS = {
     "rank-128": Workload(adapter={"lora_r": 128}),
     "dropout": Workload(adapter={"lora_dropout": 0.05}),
     "16384-token-examples": Workload(length=16384, batch_size=2, peer_settings=("none:1",), gib=20),
+    "gptq": Workload("8b", tensor_gib=(36,), peers=(), stored=stored_as("gptq", 4)),
+    "awq": Workload("8b", tensor_gib=(36,), peers=(), stored=stored_as("awq", 4)),
+    "mistral": of_family("mistral", "none:4", "none:8"),
+    "qwen3": of_family("qwen3", "none:2", "none:4"),
+    "gemma2": of_family("gemma2", "none:1", "none:2"),
+    "qwen3_moe": of_family("qwen3_moe", "none:2", "none:4"),
 }  # fmt: skip
 
 
@@ -62,7 +81,10 @@ class Run(NamedTuple):
 
 
 def runs_of(name: str, workload: Workload, args: Any, scratch: Path) -> Iterator[Run]:
-    model = checkpoint_in(args.models or scratch, workload.shape)
+    if workload.stored:
+        model = write_config(scratch / name, workload.shape, **workload.stored)
+    else:
+        model = checkpoint_in(args.models or scratch, workload.shape)
     rows, num_rows = scratch / f"{name}.jsonl", workload.batch_size * workload.num_steps
     if workload.data:
         tokenise(workload.data, args.tokenizer, rows, num_rows, workload.length)
@@ -75,8 +97,11 @@ def runs_of(name: str, workload: Workload, args: Any, scratch: Path) -> Iterator
         "batch_size": workload.batch_size,
         "max_steps": workload.num_steps,
         "shuffle": False,
+        "random_weights": bool(workload.stored),
     } | workload.adapter | workload.layout  # fmt: skip
     for trainer in args.trainers:
+        if trainer in PEERS and trainer not in workload.peers:
+            continue
         if trainer in PEERS and find_spec(PEERS[trainer]):
             settings = workload.batch_size, workload.peer_settings, workload.adapter
             yield Run(
@@ -91,7 +116,7 @@ def runs_of(name: str, workload: Workload, args: Any, scratch: Path) -> Iterator
             folder = scratch / f"{name}-{trainer}-{gib}"
             options = common | {"matmul": trainer, "output_dir": folder} | within(gib)
             label = f"stagetune, {trainer}, within {gib} GiB"
-            yield Run(name, label, training(options, 1, workload.gib, args.room > 0), folder)
+            yield Run(name, label, training(options, 1, gib + 3, args.room > 0), folder)
 
 
 def within(gib: int) -> dict[str, int]:

@@ -16,7 +16,7 @@ from engine.planning.catalogue import GIB
 
 from . import ranks, results
 from .turns import add_sharing_option, in_turn, training
-from .workloads import write_config, write_rows
+from .workloads import stored_as, write_config, write_rows
 
 
 class Case(NamedTuple):
@@ -26,6 +26,7 @@ class Case(NamedTuple):
     usable_gib: tuple[float, ...]
     options: dict[str, Any]
     old_card: bool = False
+    config: dict[str, Any] | None = None
 
 
 CONTEXT_CARD = "rtx3090"
@@ -43,6 +44,7 @@ CASES = {
     "70b on 1 x 24": Case("70b", 2048, 2, (23.6,), {}),
     "30b int8 float16 on 3 old x 22": Case("30b", 512, 6, (21.5,) * 3, INT8 | FLOAT16, True),
     "7b r=128 float16 on 2 old x 16": Case("7b", 2048, 4, (15.7,) * 2, WIDE, True),
+    "70b 3-bit gptq on 2 x 24": Case("70b", 2048, 3, (23.6,) * 2, {}, config=stored_as("gptq", 3)),
     "8b resident": Case("8b", 2048, 8, (23.6,), ROWS),
     "8b half offloaded": Case("8b", 2048, 8, (23.6,), ROWS | {"device_map": HALF_ON_CPU}),
 }  # fmt: skip
@@ -58,7 +60,7 @@ def options_of(case: Case, folder: Path) -> dict[str, Any]:
     card = catalogue.short_name(torch.cuda.get_device_name())
     context = catalogue.context_bytes(card, len(case.usable_gib) > 1)
     return case.options | {
-        "model_name_or_path": write_config(folder / "model", case.shape),
+        "model_name_or_path": write_config(folder / "model", case.shape, **case.config or {}),
         "random_weights": True,
         "dataset_name": write_rows(folder / "rows", case.batch_size, case.length, case.shape),
         "max_length": case.length,

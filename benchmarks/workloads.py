@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from tokenizers import Tokenizer, models
-from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
 
 from engine.config import Options
 from engine.data.dataset import prepare, stored_rows
@@ -24,10 +24,26 @@ SHAPES = {
     "8b-slice": (8, 4096, 14336, 32, 8, 128256),
     "wide-vocabulary": (42, 3584, 14336, 28, 7, 256000),
     "1b": (16, 2048, 8192, 32, 8, 128256),
+    "mistral-slice": (8, 4096, 14336, 32, 8, 32768),
+    "qwen3-slice": (8, 4096, 12288, 32, 8, 151936),
+    "gemma2-slice": (8, 3584, 14336, 16, 8, 256000),
+    "qwen3_moe-slice": (4, 2048, 6144, 32, 4, 151936),
     "tiny": (4, 64, 128, 4, 2, 256),
     "small": (16, 512, 1536, 8, 4, 2048),
     "heavy-head": (8, 512, 1536, 8, 4, 20000),
 }
+FAMILIES: dict[str, dict[str, Any]] = {
+    "mistral": {},
+    "qwen3": {},
+    "gemma2": {"head_dim": 256},
+    "qwen3_moe": {"head_dim": 128, "num_experts": 128, "moe_intermediate_size": 768},
+}
+"""Mistral 7B, Qwen3 8B, Gemma 2 9B and Qwen3 30B-A3B. Every other shape is a Llama."""
+
+
+def stored_as(method: str, bits: int) -> dict[str, Any]:
+    """The config's entry for GPTQ or AWQ. Random GPTQ weights are in act-order."""
+    return {"quantization_config": {"quant_method": method, "bits": bits, "group_size": 128}}
 
 
 def write_config(folder: Path, shape: str, **changes: Any) -> Path:
@@ -36,19 +52,19 @@ def write_config(folder: Path, shape: str, **changes: Any) -> Path:
         "num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads",
         "num_key_value_heads", "vocab_size",
     )  # fmt: skip
-    settings = dict(zip(keys, SHAPES[shape], strict=True)) | changes
-    LlamaConfig(
-        architectures=["LlamaForCausalLM"],
-        max_position_embeddings=16384,
-        dtype="bfloat16",
-        **settings,
-    ).save_pretrained(folder)
+    family = name if (name := shape.removesuffix("-slice")) in FAMILIES else "llama"
+    settings = dict(zip(keys, SHAPES[shape], strict=True)) | FAMILIES.get(family, {}) | changes
+    config = AutoConfig.for_model(
+        family, max_position_embeddings=16384, dtype="bfloat16", **settings
+    )
+    config.architectures = [type(config).__name__.replace("Config", "ForCausalLM")]
+    config.save_pretrained(folder)
     return folder
 
 
 def write_checkpoint(folder: Path, shape: str, device: str, **changes: Any) -> Path:
     """A whole model with random weights and a token tokenizer, for trainers that need files."""
-    config = LlamaConfig.from_pretrained(write_config(folder, shape, **changes))
+    config = AutoConfig.from_pretrained(write_config(folder, shape, **changes))
     with torch.device(device):
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     model.save_pretrained(folder, max_shard_size="2GB")

@@ -19,6 +19,8 @@ HEAD_CHUNK_TOKENS = 1024
 """The tokens whose logits the head holds at once, and which the planner makes room for."""
 HEAD_SLICE_ROWS = 8192
 """The rows of an offloaded head that are on the card at once."""
+EXPANDED_EXPERTS_BYTES = 2**28
+"""The experts' matrices that are expanded at once, unless a single one is larger."""
 COLUMNS = frozenset(
     {"instruction", "input", "output", "messages", "conversations", "system", "tools", "prompt",
      "completion", "text", "input_ids", "labels", "attention_mask", "chosen", "rejected",

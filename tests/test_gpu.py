@@ -17,9 +17,11 @@ from benchmarks.ranks import flags, metrics, start, train_each, wait
 from engine.planning import catalogue
 
 from . import oracle, tiny
-from .test_families import FAMILIES
+from .test_data import TOKENIZER
+from .test_families import EXPERTS, FAMILIES
 from .test_parity import PARTLY_ON_CPU
 from .test_stopping import assert_only_loopback
+from .test_using import PROMPTS
 
 pytestmark = pytest.mark.gpu
 
@@ -59,6 +61,8 @@ OTHERS = {
     "validation": STEPS | {"val_set_size": 5, "cuda_graphs": "full"},
     "family-qwen3": STEPS | ALONE,
     "family-gemma2": STEPS | ALONE,
+    "family-qwen3_moe": STEPS | ALONE | {"recompute": "full"},
+    "family-mixtral": STEPS | ALONE | {"cuda_graphs": "full"},
     "dpo": {"recompute": "none", "micro_batch_tokens": 1024},
     "dpo-float32": {"dtype": "float32", "share_prefixes": False},
     "steps": STEPS,
@@ -108,6 +112,8 @@ def runs(options, tmp_path_factory, pytestconfig, request):
         if family := name.partition("family-")[2]:
             base = tiny.write_family(root / family, family, **FAMILIES[family] | SHAPE)
             extras = {"use_dora": True} if family == "qwen3" else {}
+            if family in ("mixtral", "qwen3_moe"):
+                extras = {"target_modules": ["q_proj"], "target_parameters": EXPERTS}
         adapter = tiny.write_adapter(
             root / f"{name}.start", base, r=8, lora_dropout=dropout, **extras
         )
@@ -157,6 +163,21 @@ def test_later_steps_track_the_oracle(runs, case):
     oracle.assert_matches(runs[case], tolerance=5e-2, device="cuda", dtype="float32")
 
 
+@pytest.mark.parametrize("case", ["family-qwen3_moe", "family-mixtral"])
+def test_experts_are_as_close_to_float32_as_stock_half_precision_is(runs, case):
+    """Rounding changes a few of the router's choices, so single tensors are not compared."""
+    options = runs[case]
+    (_, exact), (_, stock) = (
+        oracle.train_like(options, device="cuda", dtype=each) for each in ("float32", "bfloat16")
+    )
+    found = oracle.saved(options["output_dir"])
+    ours, theirs = (
+        median(oracle.update_errors(options, x, exact).values()) for x in (found, stock)
+    )
+    print(f"{case}: median error {ours:.3f}, stock's {theirs:.3f}")
+    assert ours <= 1.5 * theirs
+
+
 @pytest.mark.parametrize("case", ["adamw-8bit", "adamw-offload", "adamw-8bit-offload"])
 def test_adamw_moves_as_the_oracles_does(runs, case):
     assert oracle.update_cosine(runs[case], device="cuda", dtype="float32") > 0.98
@@ -177,6 +198,38 @@ def test_dpo_starts_at_ln_2_and_moves_as_in_float32(runs, case):
     ours, exact = (oracle.saved(runs[name]["output_dir"]) for name in (case, "dpo-float32"))
     assert metrics(runs[case]["output_dir"])[0]["loss"] == pytest.approx(math.log(2), abs=2e-3)
     assert max(oracle.update_errors(runs[case], ours, exact).values()) < 0.1
+
+
+def printed(num_ranks, command, options):
+    arguments = [f"launch/run_{command}.py", *flags(options), "--json"]
+    ranks = start(num_ranks, arguments, True, stdout=subprocess.PIPE)
+    assert wait(ranks) == [0] * num_ranks
+    return [json.loads(line) for line in ranks[0].stdout]
+
+
+@pytest.mark.parametrize(("family", "num_ranks"), [("mistral", 2), ("gemma2", 1)])
+def test_each_greedy_token_is_stocks_likeliest_to_rounding(tmp_path, family, num_ranks):
+    """Prompts come and go in the lanes while the steps are replayed from graphs."""
+    model = tiny.write_family(tmp_path / "m", family, **FAMILIES[family] | SHAPE)
+    TOKENIZER.save_pretrained(model)
+    (file := tmp_path / "prompts.txt").write_text("\n".join(PROMPTS))
+    given = {"model_name_or_path": model, "adapter": tiny.write_adapter(tmp_path / "a", model)}
+    stock = oracle.load(model, given["adapter"], "nf4", device="cuda").eval()
+    given |= {"prompts_file": file, "raw": True, "temperature": 0, "max_new_tokens": 20}
+    lines = printed(num_ranks, "generate", given | {"batch_size": 3})
+    for prompt, line in zip(PROMPTS, lines, strict=True):
+        new = line["token_ids"]
+        ids = torch.tensor([TOKENIZER(prompt)["input_ids"] + new], device="cuda")
+        logits = stock(input_ids=ids).logits[0, -len(new) - 1 : -1]
+        assert (logits.amax(dim=1) - logits[range(len(new)), new]).max() < 0.1 * logits.std()
+
+
+def test_evaluate_gives_stocks_loss(files):
+    given = {"model_name_or_path": files.untied, "adapter": files.adapter}
+    (found,) = printed(2, "evaluate", given | {"dataset_name": files.rows})
+    stock = oracle.load(files.untied, files.adapter, "nf4", device="cuda")
+    rows = list(map(json.loads, files.rows.read_text().splitlines()))
+    assert found["loss"] == pytest.approx(oracle.mean_loss(stock, rows), 2e-3)
 
 
 def test_nccl_listens_on_loopback_and_a_stopped_run_goes_on(options, tmp_path):

@@ -1,5 +1,7 @@
 """Each kernel against its twin, and each twin against the library or formula that it stands for."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -8,11 +10,11 @@ from torch.nn import functional
 from engine.config import HEAD_CHUNK_TOKENS
 from engine.data.examples import Examples
 from engine.data.micro_batches import MicroBatcher
-from engine.kernels import eight_bit
+from engine.kernels import eight_bit, experts
 from engine.kernels.attention import fused_attention, plain_attention
 from engine.kernels.capped_attention import Scoring
 from engine.kernels.dropout import dropout
-from engine.kernels.formats import FORMATS, bnb
+from engine.kernels.formats import FORMATS, bnb, format_named
 from engine.kernels.head import Projection, head_losses
 from engine.kernels.host import mapped
 from engine.kernels.matmul import Precision, lora_matmul
@@ -80,11 +82,51 @@ def test_stacked_lora_matmul_equals_the_formula(device, dtype, fold, name):
         assert distance(ours, theirs) < TOLERANCE[dtype]
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [1, 19])
+@pytest.mark.parametrize("name", ["nf4", "int8", "gptq-3bit-32g", "gptq_fractional-4bit-64g"])
+def test_a_few_tokens_are_multiplied_without_expanding(name, tokens):
+    stack, parts, weight = eight_bit_case(name, (136, 72), 1088, "cuda", torch.bfloat16)
+    x = torch.randn(tokens, 1088, device="cuda", dtype=torch.bfloat16)
+    assert distance(stack.multiply_few(x, parts), x.float() @ weight.float().T) < 3e-3
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(("name", "rank"), [("nf4", 20), ("int8", 0), ("none", 72)])
+def test_grouped_matmuls_equal_each_experts_own(monkeypatch, device, name, rank):
+    """Two experts are expanded at a time, and one has no tokens."""
+    monkeypatch.setattr(experts, "EXPANDED_EXPERTS_BYTES", 4 * 328 * 192)
+    dtype = torch.float32 if device == "cpu" else torch.bfloat16
+    stack, draw = (
+        Stack(name, 192, (328,), (rank,)),
+        partial(torch.randn, device=device, dtype=dtype),
+    )
+    each = [FORMATS[name].quantize(draw(328, 192)) for _ in range(5)]
+    leaves = [draw(n).requires_grad_() for n in ((300, 192), (5, rank, 192), (5, 328, rank))]
+    x, a, b = leaves
+    chosen = torch.tensor([0, 0, 0, 1, 3, 4], device=device)[torch.randint(6, (300, 2))]
+    order, places, bounds = experts.route(chosen, 5)
+    adapter, parts = (a, b) if rank else (None, None), map(torch.stack, zip(*each, strict=True))
+    spread = experts.Move.apply(x, order, places, False)
+    found = experts.ExpertMatmul.apply(spread, *adapter, bounds, stack, *parts)
+    found = experts.Move.apply(found, order, places, True)
+    weights = (
+        torch.stack([stack.expand(own, dtype).float() for own in each]) + b.float() @ a.float()
+    )
+    expected = (x.float() @ weights.mT)[chosen.T, torch.arange(300)].sum(dim=0)
+
+    grad, leaves = torch.randn_like(found), leaves[: 3 if rank else 1]
+    assert distance(found, expected) < TOLERANCE[dtype]
+    expected_grads = torch.autograd.grad(expected, leaves, grad.float())
+    for ours, theirs in zip(torch.autograd.grad(found, leaves, grad), expected_grads, strict=True):
+        assert distance(ours, theirs) < TOLERANCE[dtype]
+
+
 def eight_bit_case(name, widths, columns, device, dtype):
     weights = [torch.randn(width, columns, device=device, dtype=dtype) / 20 for width in widths]
     stored = [torch.cat(weights)] if name == "none" else weights
     stack = Stack(name, columns, widths, (20,) + (0,) * (len(widths) - 1))
-    parts = [part for weight in stored for part in FORMATS[name].quantize(weight)]
+    parts = [part for weight in stored for part in format_named(name).quantize(weight)]
     return stack, parts, stack.expand(parts, dtype)
 
 
@@ -140,7 +182,7 @@ def test_eight_bit_kernels_equal_their_twin(
     if matmul == "fp8" and torch.cuda.get_device_capability() < (8, 9):
         pytest.skip("the card has no FP8")
     if not tma:
-        monkeypatch.setattr(triton_eight_bit, "_has_tma", lambda device: False)
+        monkeypatch.setattr(triton_eight_bit, "is_hopper", lambda device: False)
     stack, parts, weight = eight_bit_case(name, widths, columns, "cuda", dtype)
     weight = weight.T if backward else weight
     x, u, side = (
@@ -170,19 +212,21 @@ def test_an_update_far_below_the_rounding_survives_folding():
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize(("window", "cap"), [(0, 0.0), (9, 0.0), (0, 2.0), (40, 2.0)])
+@pytest.mark.parametrize(
+    ("window", "cap", "dim"), [(0, 0.0, 64), (9, 0.0, 64), (0, 2.0, 256), (40, 2.0, 72)]
+)
 @pytest.mark.parametrize(
     ("lengths", "common"),
     [([7, 64, 13, 1], 0), ([256, 256], 0), ([600], 0), ([90, 71, 70, 300], 70)],
 )
-def test_attention_equals_a_dense_mask(device, lengths, common, window, cap):
+def test_attention_equals_a_dense_mask(device, lengths, common, window, cap, dim):
     dtype = torch.float32 if device == "cpu" else torch.bfloat16
     ids = [np.r_[[0] * common, [i + 1] * (n - common)].astype(int) for i, n in enumerate(lengths)]
     examples = Examples.of([np.array([each, each]) for each in ids])
     (batch,) = MicroBatcher(999, most_keys=999).rows(examples, np.arange(len(ids)), 0)
     (owners,), row = to_device(batch, torch.device(device))
     q, k, v = leaves = [
-        torch.randn(len(owners), heads, 64, device=device, dtype=dtype, requires_grad=True)
+        torch.randn(len(owners), heads, dim, device=device, dtype=dtype, requires_grad=True)
         for heads in (6, 2, 2)
     ]
     behind = row.positions[:, None] - row.positions

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from engine.kernels import eight_bit
+from engine.kernels.capped_attention import Scoring
 from engine.kernels.formats import FORMATS, format_named
 
 triton = pytest.importorskip("triton")
@@ -19,8 +20,6 @@ def target(request, monkeypatch):
     """Turns each launch into a compilation for that card, and lists the kernels."""
     from triton.backends.compiler import GPUTarget
 
-    from engine.kernels import triton_eight_bit
-
     compiled, run = [], triton.JITFunction.run
     driver = SimpleNamespace(
         get_current_device=lambda: f"sm_{request.param}",
@@ -28,7 +27,6 @@ def target(request, monkeypatch):
         get_current_target=lambda: GPUTarget("cuda", request.param, 32),
     )
     monkeypatch.setattr(triton.runtime.driver, "_active", driver)
-    monkeypatch.setattr(triton_eight_bit, "_has_tma", lambda device: False)
     monkeypatch.setattr(
         triton.JITFunction,
         "run",
@@ -38,7 +36,14 @@ def target(request, monkeypatch):
 
 
 def test_kernels_fit_at_the_sizes_of_a_70b_model(target):
-    from engine.kernels import triton_adapter, triton_eight_bit, triton_expand, triton_loss
+    from engine.kernels import (
+        triton_adapter,
+        triton_attention,
+        triton_eight_bit,
+        triton_expand,
+        triton_experts,
+        triton_loss,
+    )
 
     def empty(*shape, dtype=torch.bfloat16):
         return torch.empty(shape, dtype=dtype)
@@ -50,6 +55,16 @@ def test_kernels_fit_at_the_sizes_of_a_70b_model(target):
     triton_expand.expand(FORMATS["fp4-single"].quantize(torch.ones(64, 64)), 0, empty(64, 64), None)
     grouped = format_named("gptq-3bit-32g").quantize(torch.ones(64, 64))
     triton_expand.expand(grouped, 3, empty(64, 64), None)
+    triton_expand.multiply_few(empty(32, width), parts, 0, empty(112, 32, 256, dtype=torch.float32))
+    triton_expand.expand([part[None] for part in parts], 0, matrices := empty(2, 256, 256), None)
+    x, narrow, bounds = empty(16, 256), empty(16, rank), empty(2, 3, dtype=torch.int32)
+    for each in (matrices, matrices.mT, matrices[:, :16]):
+        triton_experts.multiply(x, bounds[0], each, (narrow, matrices[:, :, :rank]), x)
+    triton_experts.outer(x, narrow, bounds[0], empty(2, 256, rank))
+    q, scoring = empty(16, 16, 256), Scoring(0.1, 4096, 50.0)
+    triton_attention.backward(
+        q, q, q, q, *triton_attention.forward(q, q, q, bounds, 16, scoring), bounds, 16, 16, scoring
+    )
     triton_loss.cross_entropy_(empty(16, 128256), empty(16, dtype=torch.int64), 0.5, 30.0, 1.0)
     sums = empty(width + 256, 64, dtype=torch.float32)
     triton_adapter.add_gradients(empty(256, width), empty(256, 64), empty(width, 64), sums)
@@ -64,7 +79,7 @@ def test_kernels_fit_at_the_sizes_of_a_70b_model(target):
         update = empty(256, 3 * rank), empty(256, 3 * rank).T
         triton_eight_bit.matmul(x, scales, weight, scales, update, mean, empty(256, 256))
 
-    assert len(target.compiled) == 6 + 4 * (1 + target.has_fp8)
+    assert len(target.compiled) == 15 + 4 * (1 + target.has_fp8)
     for kernel in target.compiled:
         assert kernel.metadata.shared <= SHARED_BYTES, kernel.name
         if kernel.name == "matmul_kernel":  # on the 8-bit tensor cores, and fed ahead of use

@@ -53,7 +53,7 @@ def run(arguments: Sequence[str], world: World) -> None:
 
     def wrap(layer: nn.Module) -> nn.Module:
         if isinstance(layer, Decoder):
-            return Remembering(layer, num_slots)
+            return Remembering(layer, num_lanes, lane_tokens)
         return Predicting(layer) if isinstance(layer, Head) else layer
 
     executor, transfers, _ = pipeline.load(job, wrap)

@@ -186,7 +186,7 @@ class Job:
             dora=self.adapters.config.use_dora,
             embedding_weights=self.adapters.embedding_weights,
             head_weights=self.adapters.head_weights,
-            replays=self.is_steady and not model.is_capped,
+            replays=self.is_steady,
         )
 
     def _facts(self) -> dict[str, Any]:

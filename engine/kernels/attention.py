@@ -19,11 +19,15 @@ from torch.nn import functional
 
 from . import capped_attention
 from .capped_attention import Scoring, visible
+from .head import shaped
+from .operators import opaque
+from .support import is_hopper
 
 aten = torch.ops.aten
 
 MAX_HEAD_DIM = 256
 """The widest head that the fused kernels take."""
+_SHARED = "Tensor keys, Tensor bounds, Tensor host_bounds, float scale, int window, float cap"
 
 
 def plain_attention(
@@ -54,11 +58,23 @@ def fused_attention(
     host_bounds: Tensor,
     scoring: Scoring,
 ) -> Tensor:
-    """One GPU kernel for the whole row, in 16 bits. Under a cap, it runs anywhere."""
+    """One GPU kernel for the whole row, in 16 bits. Under a cap, host `bounds` run anywhere."""
     out: Tensor = _Attention.apply(
         q.contiguous(), k.contiguous(), v.contiguous(), keys, bounds, host_bounds, *scoring
     )
     return out
+
+
+def step_attention(q: Tensor, k: Tensor, v: Tensor, positions: Tensor, scoring: Scoring) -> Tensor:
+    """One query for each sequence, whose keys are (sequences, key heads, positions, dim)."""
+    behind = positions[:, None, None, None] - torch.arange(k.shape[2], device=q.device)
+    seen = (behind >= 0) & (behind < (scoring.window or k.shape[2]))
+    q = q.unflatten(1, (k.shape[1], -1))  # the heads that share keys stand in for tokens
+    if not scoring.cap:
+        out = functional.scaled_dot_product_attention(q, k, v, seen, scale=scoring.scale)
+        return out.flatten(1, 2)
+    scores = shaped((q @ k.mT).float(), scoring.scale, scoring.cap)
+    return (scores.masked_fill_(~seen, -torch.inf).softmax(dim=3).to(v.dtype) @ v).flatten(1, 2)
 
 
 def stand_in_bounds(host_bounds: Tensor) -> tuple[int, ...]:
@@ -121,7 +137,7 @@ def _suits_cudnn(q: Tensor, lengths: list[int], window: int) -> bool:
         and lengths[0] % 256 == 0
         and not 0 < window < lengths[0]
         and q.shape[2] in (64, 128)
-        and torch.cuda.get_device_capability(q.device)[0] == 9
+        and is_hopper(q.device)
         and torch.backends.cuda.cudnn_sdp_enabled()
     )
 
@@ -131,12 +147,22 @@ def _flash_settings(scoring: Scoring) -> dict[str, Any]:
     return {"scale": scoring.scale} | (window if scoring.window else {})
 
 
-def _forward(
+def _forward_shapes(q: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    return torch.empty_like(q), q.new_empty(q.shape[1], q.shape[0], dtype=torch.float32)
+
+
+# Opaque, since the choice of kernel follows the data, and must not recompile the layer.
+@opaque(f"(Tensor q, Tensor k, Tensor v, {_SHARED}) -> (Tensor, Tensor)", _forward_shapes)
+def attention(
     q: Tensor, k: Tensor, v: Tensor, keys: Tensor, bounds: Tensor, host_bounds: Tensor, *how: Any
 ) -> tuple[Tensor, Tensor]:
     """The output, and the log-sum-exps in whichever order the kernel keeps them."""
     scoring, (own, whole) = Scoring(*how), _lengths(host_bounds)
     k, v = _gathered(keys, k, v)
+    if scoring.cap and bounds.is_cuda:
+        from .triton_attention import forward
+
+        return forward(q, k, v, bounds, max(own), scoring)
     if scoring.cap:
         examples = _examples(host_bounds, [q], [k, v])
         out = _joined(capped_attention.forward(*each, scoring) for each in examples)  # type: ignore[call-arg]
@@ -153,7 +179,12 @@ def _forward(
     return out, lse
 
 
-def _backward(
+@opaque(
+    f"(Tensor grad, Tensor q, Tensor k, Tensor v, Tensor out, Tensor lse, {_SHARED})"
+    " -> (Tensor, Tensor, Tensor)",
+    lambda grad, q, k, v, *_: tuple(map(torch.empty_like, (q, k, v))),
+)
+def attention_backward(
     grad: Tensor,
     q: Tensor,
     k: Tensor,
@@ -168,7 +199,11 @@ def _backward(
     scoring, (own, whole), like = Scoring(*how), _lengths(host_bounds), k
     k, v = _gathered(keys, k, v)
     no_seed = torch.empty(2, dtype=torch.int64, device=q.device)  # read only under dropout
-    if scoring.cap:
+    if scoring.cap and bounds.is_cuda:
+        from .triton_attention import backward
+
+        grads = backward(grad, q, k, v, out, lse, bounds, max(own), max(whole), scoring)
+    elif scoring.cap:
         examples = _examples(host_bounds, [grad, q], [k, v])
         each = (capped_attention.backward(*example, scoring) for example in examples)  # type: ignore[call-arg]
         grad_q, *others = map(_joined, zip(*each, strict=True))
@@ -186,31 +221,6 @@ def _backward(
             no_seed.view(torch.uint64), no_seed[0], **_flash_settings(scoring),
         )  # fmt: skip
     return grads[0], _scattered(keys, like, grads[1]), _scattered(keys, like, grads[2])
-
-
-def _forward_shapes(q: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
-    return torch.empty_like(q), q.new_empty(q.shape[1], q.shape[0], dtype=torch.float32)
-
-
-# Opaque operators: the choice of kernel follows the data, and must not recompile the layer.
-_SHARED = "Tensor keys, Tensor bounds, Tensor host_bounds, float scale, int window, float cap"
-torch.library.define(
-    "stagetune::attention", f"(Tensor q, Tensor k, Tensor v, {_SHARED}) -> (Tensor, Tensor)"
-)
-torch.library.define(
-    "stagetune::attention_backward",
-    f"(Tensor grad, Tensor q, Tensor k, Tensor v, Tensor out, Tensor lse, {_SHARED})"
-    " -> (Tensor, Tensor, Tensor)",
-)
-torch.library.impl("stagetune::attention", ("cpu", "cuda"), _forward)
-torch.library.impl("stagetune::attention_backward", ("cpu", "cuda"), _backward)
-torch.library.register_fake("stagetune::attention", _forward_shapes)
-torch.library.register_fake(
-    "stagetune::attention_backward",
-    lambda grad, q, k, v, *_: tuple(torch.empty_like(t) for t in (q, k, v)),
-)
-attention = torch.ops.stagetune.attention.default
-attention_backward = torch.ops.stagetune.attention_backward.default
 
 
 class _Attention(torch.autograd.Function):

@@ -1,4 +1,4 @@
-"""Attention whose scores are soft-capped, which no stock fused kernel offers.
+"""Attention whose scores are soft-capped, in plain torch: the twin of `triton_attention`.
 
 One example at a time, in blocks of queries, so that only a block's scores exist at once. Tensors
 are (heads, tokens, dim), and the queries are the last of the keys' tokens.

@@ -1,7 +1,7 @@
 """GPTQ and AWQ: whole numbers of a few bits, with a scale and a zero for each group of inputs.
 
 Both are brought into one layout as they load. The parts are the codes, each row's as one stream of
-bits in int32 words; the scales and the zeros, (groups, rows); and each input's group.
+bits in int32 words, (words, rows); a scale beside a zero, (groups, rows, 2); each input's group.
 """
 
 from collections.abc import Sequence
@@ -14,17 +14,20 @@ from .format import Format
 
 AWQ_ORDER = (0, 4, 1, 5, 2, 6, 3, 7)
 """Which nibble of an AWQ word holds each of its eight values."""
+FRACTIONAL = "gptq_fractional"
+"""Our own kind of GPTQ, with float32 `zeros` in the place of the packed `qzeros`."""
 _SLICE_ROWS = 1024
 
 
 class Grouped(Format):
-    """`method` is awq, gptq, or gptq_v2, whose zeros are not stored one too low."""
+    """`method` is awq, or gptq, whose zeros are stored one too low, or gptq_v2, or `FRACTIONAL`."""
 
-    num_parts = 4
+    num_parts = 3
 
     def __init__(self, method: str, bits: int, group_size: int) -> None:
         """A `group_size` of 0 makes all inputs one group."""
         self.method, self.bits, self.group_size = method, bits, group_size
+        self._table_dtype = torch.float32 if method == FRACTIONAL else torch.float16
 
     def quantize(self, weight: Tensor) -> list[Tensor]:
         """Plain rounding for random weights, with inputs scattered as act-order leaves them."""
@@ -33,17 +36,13 @@ class Grouped(Format):
         if self.method != "awq":
             groups = groups[torch.randperm(columns, generator=torch.Generator().manual_seed(0))]
         step = weight.abs().amax(dim=1).float().clamp_min(1e-4) * 2 / most
-        scales = step.half().expand(self._num_groups(columns), -1).contiguous()
+        scales = step.to(self._table_dtype).expand(self._num_groups(columns), -1)
         codes = [
             _pack((rows / s[:, None] + most // 2).round_().clamp_(0, most).int(), self.bits)
             for rows, s in zip(weight.split(_SLICE_ROWS), step.split(_SLICE_ROWS), strict=True)
         ]
-        return [
-            torch.cat(codes),
-            scales,
-            torch.full_like(scales, most // 2, dtype=torch.uint8),
-            groups,
-        ]
+        table = torch.stack([scales, torch.full_like(scales, most // 2)], dim=2)
+        return [torch.cat(codes).T.contiguous(), table, groups]
 
     def restore(self, stored: dict[str, Tensor], shape: torch.Size) -> list[Tensor]:
         (rows, columns), words, scales = shape, stored["qweight"], stored["scales"]
@@ -59,25 +58,27 @@ class Grouped(Format):
             raise ValueError("g_idx names a group that has no scale")
         if self.method == "awq":
             slices = words.split(_SLICE_ROWS // 8, dim=1)
-            codes = torch.cat([_pack(_unpack_awq(each).T, 4) for each in slices])
+            words = torch.cat([_pack(_unpack_awq(each).T, 4) for each in slices]).T
             zeros = _unpack_awq(stored["qzeros"])
+        elif self.method == FRACTIONAL:
+            scales, zeros = scales.float(), stored["zeros"]
         else:
-            codes, zeros = words.T.contiguous(), _unpack(stored["qzeros"], self.bits, rows)
+            zeros = _unpack(stored["qzeros"], self.bits, rows)
             zeros = (zeros + (self.method == "gptq")) % 2**self.bits
-        return [codes, scales.contiguous(), zeros.to(torch.uint8).contiguous(), groups]
+        if zeros.shape != scales.shape:
+            raise ValueError(f"its zeros are {zeros.shape}")
+        return [words.contiguous(), torch.stack([scales, zeros.to(scales.dtype)], dim=2), groups]
 
     def expand(self, parts: Sequence[Tensor], out: Tensor) -> None:
-        codes, scales, zeros, groups = parts
+        words, table, groups = parts
         for start in range(0, len(out), _SLICE_ROWS):
             rows = slice(start, start + _SLICE_ROWS)
-            units = _unpack(codes[rows], self.bits, out.shape[1]) - zeros[groups, rows].T
-            out[rows] = units * scales[groups, rows].T.float()
+            scales, zeros = table[groups, rows].float().permute(2, 1, 0)
+            out[rows] = (_unpack(words[:, rows].T, self.bits, out.shape[1]) - zeros) * scales
 
     def stored_bytes(self, rows: int, columns: int, dtype: torch.dtype) -> int:
-        return (
-            rows * (4 * ceil(columns * self.bits / 32) + 3 * self._num_groups(columns))
-            + 4 * columns
-        )
+        table = 2 * self._table_dtype.itemsize * self._num_groups(columns)
+        return rows * (4 * ceil(columns * self.bits / 32) + table) + 4 * columns
 
     def _num_groups(self, columns: int) -> int:
         return ceil(columns / (self.group_size or columns))

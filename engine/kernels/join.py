@@ -10,15 +10,16 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from .operators import opaque
+
 
 def _join(parts: Sequence[Tensor]) -> Tensor:
     return torch.cat(list(parts), dim=1)
 
 
-torch.library.define("stagetune::join", "(Tensor[] parts) -> Tensor")
-torch.library.impl("stagetune::join", ("cpu", "cuda"), _join)
-torch.library.register_fake("stagetune::join", _join)
-join = torch.ops.stagetune.join.default
+@opaque("(Tensor[] parts) -> Tensor", _join)
+def join(parts: Sequence[Tensor]) -> Tensor:
+    return _join(parts)
 
 
 @cache

@@ -19,11 +19,14 @@ from torch import Tensor
 
 from . import eight_bit
 from .join import join
-from .stacks import Stack
+from .operators import opaque
+from .stacks import STACK_SCHEMA, Stack
 from .support import has_fast_path
 
 MOST_FUSED_RANK = 64
 """Past this sum of ranks, plain matmuls take an adapter's gradients."""
+FEW_TOKENS = 32
+"""So few, as in decoding, are multiplied straight from the stored weight."""
 
 
 class Precision(NamedTuple):
@@ -33,7 +36,18 @@ class Precision(NamedTuple):
     scales: Tensor | None = None
 
 
-def _frozen_matmul(
+def _frozen_matmul_shape(x: Tensor, *arguments: Any) -> Tensor:
+    *_, backward, _, _, _, columns, widths, _ = arguments
+    return x.new_empty(x.shape[0], columns if backward else sum(widths))
+
+
+# Opaque, so that the compiler can neither keep the expanded weight nor share it between the passes.
+@opaque(
+    "(Tensor x, Tensor[] parts, Tensor? a, Tensor? b, Tensor? u, bool backward, str matmul,"
+    f" Tensor? scales, {STACK_SCHEMA}) -> Tensor",
+    _frozen_matmul_shape,
+)
+def frozen_matmul(
     x: Tensor,
     parts: Sequence[Tensor],
     a: Tensor | None,
@@ -51,6 +65,9 @@ def _frozen_matmul(
     if scales is not None:
         return eight_bit.multiply(x, stack, parts, scales, matmul, backward, update)
     folds = x.dtype != torch.float32 and stack.expands_in_triton(x.device)
+    if folds and not backward and len(x) <= FEW_TOKENS:
+        y = stack.multiply_few(x, parts)
+        return y.addmm_(*update) if update else y
     folded = (a, b) if folds and a is not None and b is not None else None
     # With the summed index contiguous in both operands, a card held back by its power limit
     # multiplies a tenth faster.
@@ -59,24 +76,12 @@ def _frozen_matmul(
     return y.addmm_(*update) if update and not folded else y
 
 
-def _frozen_matmul_shape(x: Tensor, *arguments: Any) -> Tensor:
-    *_, backward, _, _, _, columns, widths, _ = arguments
-    return x.new_empty(x.shape[0], columns if backward else sum(widths))
+def _adapter_gradients_shape(grad: Tensor, u: Tensor, b: Tensor) -> Tensor:
+    return u.new_zeros(b.shape[0] + u.shape[0], u.shape[1], dtype=torch.float32)
 
 
-# One opaque operator, so that the compiler can neither keep the expanded weight nor share it
-# between the forward and the backward pass.
-torch.library.define(
-    "stagetune::frozen_matmul",
-    "(Tensor x, Tensor[] parts, Tensor? a, Tensor? b, Tensor? u, bool backward, str matmul,"
-    " Tensor? scales, str format_name, int columns, int[] widths, int[] ranks) -> Tensor",
-)
-torch.library.impl("stagetune::frozen_matmul", ("cpu", "cuda"), _frozen_matmul)
-torch.library.register_fake("stagetune::frozen_matmul", _frozen_matmul_shape)
-frozen_matmul = torch.ops.stagetune.frozen_matmul.default
-
-
-def _adapter_gradients(grad: Tensor, u: Tensor, b: Tensor) -> Tensor:
+@opaque("(Tensor grad, Tensor u, Tensor b) -> Tensor", _adapter_gradients_shape)
+def adapter_gradients(grad: Tensor, u: Tensor, b: Tensor) -> Tensor:
     """B's gradient above u's, in float32."""
     if u.shape[1] > MOST_FUSED_RANK or not has_fast_path(grad.device, grad.dtype):
         return torch.cat([grad.T @ u, grad @ b]).float()
@@ -86,34 +91,16 @@ def _adapter_gradients(grad: Tensor, u: Tensor, b: Tensor) -> Tensor:
     return out
 
 
-def _adapter_gradients_shape(grad: Tensor, u: Tensor, b: Tensor) -> Tensor:
-    return u.new_zeros(b.shape[0] + u.shape[0], u.shape[1], dtype=torch.float32)
-
-
-torch.library.define("stagetune::adapter_gradients", "(Tensor grad, Tensor u, Tensor b) -> Tensor")
-torch.library.impl("stagetune::adapter_gradients", ("cpu", "cuda"), _adapter_gradients)
-torch.library.register_fake("stagetune::adapter_gradients", _adapter_gradients_shape)
-adapter_gradients = torch.ops.stagetune.adapter_gradients.default
-
-
-def _row_norms(parts: Sequence[Tensor], a: Tensor, b: Tensor, *make_up: Any) -> Tensor:
+@opaque(
+    f"(Tensor[] parts, Tensor a, Tensor b, {STACK_SCHEMA}) -> Tensor",
+    lambda parts, a, b, *_: b.new_empty(len(b), dtype=torch.float32),
+)
+def row_norms(parts: Sequence[Tensor], a: Tensor, b: Tensor, *make_up: Any) -> Tensor:
     """Of W + B A, in float32."""
     rows = zip(Stack(*make_up).expand(parts, a.dtype).split(1024), b.split(1024), strict=True)
     return torch.cat(
         [torch.addmm(w.float(), own.float(), a.float()).norm(dim=1) for w, own in rows]
     )
-
-
-torch.library.define(
-    "stagetune::row_norms",
-    "(Tensor[] parts, Tensor a, Tensor b, str format_name, int columns, int[] widths, int[] ranks)"
-    " -> Tensor",
-)
-torch.library.impl("stagetune::row_norms", ("cpu", "cuda"), _row_norms)
-torch.library.register_fake(
-    "stagetune::row_norms", lambda parts, a, b, *_: b.new_empty(len(b), dtype=torch.float32)
-)
-row_norms = torch.ops.stagetune.row_norms.default
 
 
 class _LoraMatmul(torch.autograd.Function):

@@ -9,6 +9,9 @@ from torch import Tensor
 from .formats import BLOCK, format_named
 from .support import has_kernels
 
+STACK_SCHEMA = "str format_name, int columns, int[] widths, int[] ranks"
+"""A `Stack` as an operator's arguments."""
+
 
 class Stack(NamedTuple):
     """The make-up of W: its format and input width, and each member's width and adapter rank."""
@@ -35,6 +38,15 @@ class Stack(NamedTuple):
 
     def expands_in_triton(self, device: torch.device) -> bool:
         return self.format_name != "none" and self.columns % BLOCK == 0 and has_kernels(device)
+
+    def multiply_few(self, x: Tensor, parts: Sequence[Tensor]) -> Tensor:
+        """x W^T for a few tokens, where W expands in Triton. W is never written out."""
+        from .triton_expand import SPAN, multiply_few
+
+        sums = x.new_empty(-(-self.columns // SPAN), len(x), sum(self.widths), dtype=torch.float32)
+        for own, rows, _ in self.members(parts):
+            multiply_few(x, own, self.bits, sums[:, :, rows])
+        return sums.sum(dim=0).to(x.dtype)
 
     def expand(
         self,

@@ -1,7 +1,5 @@
 """The Triton kernels that round activations to 8 bits and multiply them."""
 
-from functools import cache
-
 import torch
 import triton
 import triton.language as tl
@@ -11,6 +9,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from .eight_bit import LARGEST, LEAST_SCALE
 from .formats import BLOCK
+from .support import is_hopper
 
 MOST_BLOCKS = 256
 """The blocks of a row that the rounding kernel holds at once."""
@@ -146,7 +145,7 @@ def matmul(
     """Write the scaled x @ weight.T into `out`, plus `shift` and the product of `update`'s two."""
     (rows, depth), columns = x.shape, len(weight)
     u, side = (update[0].contiguous(), update[1]) if update else (out, out)
-    tma = _has_tma(x.device)
+    tma = is_hopper(x.device)
     height, width, step, warps, stages = HOPPER_TILING if tma and rows >= 2048 else TILING
     step = BLOCK if depth % step else step
     a = TensorDescriptor.from_tensor(x, [height, step]) if tma else x
@@ -156,9 +155,3 @@ def matmul(
         columns, depth, len(side) if update else 0, *side.stride(), x.dtype == torch.int8,
         height, width, step, BAND, tma, num_warps=warps, num_stages=stages,
     )  # fmt: skip
-
-
-@cache
-def _has_tma(device: torch.device) -> bool:
-    """Whether the card is a Hopper, whose copy engine feeds the matmul faster than loads do."""
-    return torch.cuda.get_device_capability(device)[0] == 9

@@ -17,7 +17,10 @@ SIBLINGS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
 """Linear layers that read the same input, in the order that the stock layer calls them."""
 SUITS_FP8 = ("gate_proj", "gate_up_proj")
 """The stacks that run in FP8 forward. Outliers in the others' inputs magnify its rounding."""
-COMPILED = ("llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3_text", "phi3", "gptj")
+COMPILED = (
+    "llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3_text", "phi3", "gptj",
+    "mixtral", "qwen3_moe",
+)  # fmt: skip
 """The families whose layers are known to compile whole. Others run as plain torch."""
 EXPERT_MATRICES = ("gate_up_proj", "down_proj")
 _NORMS = ("norm", "ln_f", "final_layernorm", "final_layer_norm", "norm_f")
@@ -118,11 +121,6 @@ class Architecture:
     def head_dim(self) -> int:
         found = getattr(self.config, "head_dim", None)
         return int(found or self.config.hidden_size // self.config.num_attention_heads)
-
-    @property
-    def is_capped(self) -> bool:
-        """Whether attention scores are soft-capped."""
-        return bool(getattr(self.config, "attn_logit_softcapping", None))
 
     @cached_property
     def logit_shaping(self) -> tuple[float, float]:

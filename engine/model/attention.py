@@ -1,6 +1,5 @@
 """Packed attention as a transformers attention back end."""
 
-from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, nn
@@ -26,13 +25,13 @@ def _packed_attention(
     scaling: float | None = None,
     sliding_window: int | None = None,
     softcap: float | None = None,
-    remember: Callable[[Tensor, Tensor], Tensor] | None = None,
+    remember: Any = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
     q, k, v = (t.squeeze(0).transpose(0, 1) for t in (query, key, value))  # (tokens, heads, dim)
-    if remember:  # it gives every key and value that the sequences have had
-        k, v = remember(k, v)
     scoring = Scoring(scaling or q.shape[2] ** -0.5, sliding_window or 0, softcap or 0.0)
+    if remember and (attended := remember(q, k, v, scoring)) is not None:
+        return attended[None], None
     if fused:
         return fused_attention(q, k, v, keys, bounds, host_bounds, scoring)[None], None
     return plain_attention(q, k, v, keys, host_bounds, scoring)[None], None

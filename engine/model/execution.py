@@ -14,6 +14,7 @@ from torch.utils.checkpoint import (
 )
 
 from ..kernels.attention import attention
+from ..kernels.experts import frozen_products, narrow_products, route
 from ..kernels.join import teach_compiler
 from ..kernels.matmul import frozen_matmul, row_norms
 from .row import Row
@@ -68,8 +69,10 @@ def _keeping(*operators: Any) -> Any:
 # Even a layer that keeps its activations redoes the elementwise work, which fuses into backward
 # kernels at almost no cost. One that drops them still skips its last matmul, whose output no
 # gradient needs. Both keep the adapters' narrow products, the only plain matmuls in a layer.
-_KEEP = _keeping(torch.ops.aten.mm.default, row_norms, frozen_matmul, attention)
-_RECOMPUTE = _keeping(torch.ops.aten.mm.default, row_norms)
+# A router's choices are kept too: made again from scores that round otherwise, they could differ.
+_ALWAYS = torch.ops.aten.mm.default, row_norms, narrow_products, torch.ops.aten.topk.default, route
+_KEEP = _keeping(*_ALWAYS, frozen_matmul, frozen_products, attention)
+_RECOMPUTE = _keeping(*_ALWAYS)
 
 
 def _fast_call(recompute: bool, layer: nn.Module, *tensors: Any) -> Any:
@@ -113,7 +116,7 @@ def run_norm(norm: nn.Module, hidden: Tensor, chosen: Tensor, fast: bool) -> Any
 def run_cached_layer(
     layer: nn.Module, hidden: Tensor, table: Tensor | None, row: Row, fused: bool, remember: Any
 ) -> Any:
-    """Not compiled, and with earlier tokens' keys and values from `remember`."""
+    """Not compiled, and with keys and values given to `remember`, which may attend over them."""
     return _call(fused, layer, hidden, table, *row[:5], remember=remember)
 
 

@@ -1,35 +1,27 @@
 """What stands in for a stock layer's experts: their matrices quantized, with adapters."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
-import torch
 from torch import Tensor, nn
 
-from ..kernels.matmul import lora_matmul
+from ..kernels.experts import ExpertMatmul, Move, route
 from ..kernels.stacks import Stack
-from .linear import Lora
+from .linear import Frozen, Lora
 
 
-class ExpertMatrices(nn.Module):
+class ExpertMatrices(Frozen):
     """One matrix of every expert, under one adapter that is laid out as peft has it."""
 
-    def __init__(self, stack: Stack, each: list[list[Tensor]], lora: Lora | None) -> None:
-        super().__init__()
-        self.stack, self.each, self.lora = stack, each, lora
+    def __init__(self, stack: Stack, parts: Sequence[Tensor], lora: Lora | None) -> None:
+        super().__init__(stack, parts)
+        self.count, self.lora = len(parts[0]), lora
 
-    def parts(self) -> list[Tensor]:
-        return [part for own in self.each for part in own]
-
-    def forward(self, inputs: dict[int, Tensor]) -> dict[int, Tensor]:
-        """From the tokens of each expert that has any."""
-        count, dtype = len(self.each), next(iter(inputs.values())).dtype
-        adapters: Sequence[tuple[list[Tensor], Tensor] | None] = [None] * count
+    def forward(self, x: Tensor, bounds: Tensor) -> Any:
+        a = b = None
         if lora := self.lora:
-            each_a, each_b = split_adapter(lora.a.to(dtype), (lora.b * lora.scale).to(dtype), count)
-            adapters = [([a], b) for a, b in zip(each_a, each_b, strict=True)]
-        return {
-            e: lora_matmul(x, self.stack, self.each[e], adapters[e])[0] for e, x in inputs.items()
-        }
+            a, b = split_adapter(lora.a.to(x.dtype), (lora.b * lora.scale).to(x.dtype), self.count)
+        return ExpertMatmul.apply(x, a, b, bounds, self.stack, *self.parts())
 
 
 class Experts(nn.Module):
@@ -39,17 +31,15 @@ class Experts(nn.Module):
         super().__init__()
         self.gate_up, self.down, self.activation = gate_up, down, activation
 
-    def forward(self, hidden: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
+    def forward(self, hidden: Tensor, chosen: Tensor, weights: Tensor) -> Any:
         """`chosen` and `weights` are the frozen router's: (tokens, experts per token)."""
-        order = chosen.flatten().argsort(stable=True)
-        counts = chosen.flatten().bincount(minlength=len(self.gate_up.each)).tolist()
-        groups = hidden.index_select(0, order // chosen.shape[1]).split(counts)
-        both = self.gate_up({expert: x for expert, x in enumerate(groups) if len(x)})
-        halves = {expert: y.chunk(2, dim=1) for expert, y in both.items()}
-        outputs = self.down({e: self.activation(gate) * up for e, (gate, up) in halves.items()})
-        by_token = torch.cat(list(outputs.values())).index_select(0, order.argsort())
-        mixed = by_token.unflatten(0, chosen.shape) * weights[..., None].to(hidden.dtype)
-        return mixed.sum(dim=1)
+        order, places, bounds = route(chosen, self.gate_up.count)
+        gate, up = self.gate_up(Move.apply(hidden, order, places, False), bounds).chunk(2, dim=1)
+        # Weighted before the last matmul, whose output then no gradient needs.
+        shares = weights.float().flatten().index_select(0, order)[:, None].to(hidden.dtype)
+        return Move.apply(
+            self.down(self.activation(gate) * up * shares, bounds), order, places, True
+        )
 
 
 def split_adapter(a: Tensor, b: Tensor, count: int) -> tuple[Tensor, Tensor]:

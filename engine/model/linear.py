@@ -36,7 +36,20 @@ class Lora(Trained):
         self.a, self.b, self.scale = nn.Parameter(a), nn.Parameter(b), scale
 
 
-class StackedLinear(nn.Module):
+class Frozen(nn.Module):
+    """Holds the stored parts of a stack."""
+
+    def __init__(self, stack: Stack, parts: Sequence[Tensor]) -> None:
+        super().__init__()
+        self.stack, self.part_names = stack, tuple(f"part_{index}" for index in range(len(parts)))
+        for name, part in zip(self.part_names, parts, strict=True):
+            self.register_buffer(name, part, persistent=False)
+
+    def parts(self) -> list[Tensor]:
+        return [getattr(self, name) for name in self.part_names]
+
+
+class StackedLinear(Frozen):
     """One or more frozen linear layers that read the same input, each with or without an adapter.
 
     It takes the first member's place and computes all of them. Each `Sibling` then hands out its
@@ -59,17 +72,12 @@ class StackedLinear(nn.Module):
         matmuls: tuple[str, str],
         dtype: torch.dtype,
     ) -> None:
-        super().__init__()
-        self.stack = stack
+        super().__init__(stack, parts)
         self.dropout = dropout
         self.adapters = nn.ModuleList(adapters)
         self.register_buffer("bias", bias, persistent=False)
         self.is_dora = any("magnitude" in lora.names for lora in adapters)
         self.outputs: list[Tensor | None] = [None] * len(stack.widths)
-
-        self.part_names = tuple(f"part_{index}" for index in range(len(parts)))
-        for name, part in zip(self.part_names, parts, strict=True):
-            self.register_buffer(name, part, persistent=False)
 
         self.matmuls = matmuls if eight_bit.suits(self.stack) else ("exact", "exact")
         weight = self.stack.expand(parts, dtype) if self.matmuls != ("exact", "exact") else None
@@ -78,9 +86,6 @@ class StackedLinear(nn.Module):
             if weight is not None and matmul != "exact":
                 scales = eight_bit.row_scales(weight if name == "scales" else weight.T, matmul)
             self.register_buffer(name, scales, persistent=False)
-
-    def parts(self) -> list[Tensor]:
-        return [getattr(self, name) for name in self.part_names]
 
     def forward(self, x: Tensor) -> Tensor:
         parts, is_batch, dropped = self.parts(), x.dim() == 3, []

@@ -168,8 +168,12 @@ class Loader:
     def _experts(self, path: str, shape: tuple[int, int, int]) -> ExpertMatrices:
         (count, outputs, inputs), target = shape, self.adapters.targets.get(path)
         stack = Stack(self.quantization, inputs, (outputs,), (target.rank if target else 0,))
-        each = [self.stored_expert(path, expert, shape) for expert in range(count)]
-        return ExpertMatrices(stack, each, self._lora(path))
+        parts: list[Tensor] = []
+        for expert in range(count):
+            own = self.stored_expert(path, expert, shape)
+            parts = parts or [part.new_empty(count, *part.shape) for part in own]
+            torch._foreach_copy_([part[expert] for part in parts], own)
+        return ExpertMatrices(stack, parts, self._lora(path))
 
     def _stacked(self, shapes: dict[str, tuple[int, int]], dropout: Dropout) -> StackedLinear:
         adapters, (first, *_) = list(map(self._lora, shapes)), shapes

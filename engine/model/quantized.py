@@ -3,6 +3,7 @@
 from typing import Any
 
 from ..errors import UserError
+from ..kernels.grouped import FRACTIONAL
 
 
 def stored_format(settings: dict[str, Any]) -> str | None:
@@ -21,7 +22,9 @@ def stored_format(settings: dict[str, Any]) -> str | None:
     keys = ("checkpoint_format", "format", "version")
     layout = str(next((settings[key] for key in keys if settings.get(key)), method)).lower()
     layouts, widths = (
-        (("gptq", "gptq_v2"), (2, 3, 4, 8)) if method == "gptq" else (("awq", "gemm"), (4,))
+        (("gptq", "gptq_v2", FRACTIONAL), (2, 3, 4, 8))
+        if method == "gptq"
+        else (("awq", "gemm"), (4,))
     )
     if layout not in layouts or settings.get("is_marlin_format"):
         raise _unknown(f"holds {method} weights in the layout of {layout or 'marlin'}")

@@ -6,7 +6,8 @@ for rows of other shapes can therefore all use that same memory.
 """
 
 import gc
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -43,6 +44,19 @@ class _Slot:
 def _capture_stream() -> torch.cuda.Stream:
     """One for all graphs, since cuBLAS keeps a workspace for each stream that it meets."""
     return torch.cuda.Stream()
+
+
+@contextmanager
+def warming_up() -> Iterator[None]:
+    """For the first run of what will be captured. Compiling and tuning kernels cannot be."""
+    _capture_stream().wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(_capture_stream()):
+        yield
+
+
+def capturing(graph: torch.cuda.CUDAGraph, pool: Any) -> Any:
+    # NCCL's watchdog thread goes on polling events meanwhile.
+    return torch.cuda.graph(graph, pool, _capture_stream(), "thread_local")
 
 
 class Replayed(nn.Module):
@@ -95,15 +109,10 @@ class Replayed(nn.Module):
         graphs = _Graphs(torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph(), row)
         leaf, passing = slot.buffers(shape[-1])
         sources = self._trained + [leaf.requires_grad_(hidden.requires_grad)] * hidden.requires_grad
-
-        def capturing(graph: torch.cuda.CUDAGraph) -> Any:
-            # NCCL's watchdog thread goes on polling events meanwhile.
-            return torch.cuda.graph(graph, slot.pool, _capture_stream(), "thread_local")
-
-        with capturing(graphs.forward):
+        with capturing(graphs.forward, slot.pool):
             output = run_layers(self.layers, leaf, row)
             passing.copy_(output.detach())
-        with capturing(graphs.backward):
+        with capturing(graphs.backward, slot.pool):
             found = torch.autograd.grad(output, sources, passing)
             if self._trained:
                 torch._foreach_add_(self._gradients, found[: len(self._trained)])
@@ -112,9 +121,8 @@ class Replayed(nn.Module):
         return graphs
 
     def _warm_up(self, hidden: Tensor, row: Row) -> None:
-        """Compiling and tuning kernels cannot be captured. This holds one layer at a time."""
-        _capture_stream().wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(_capture_stream()):
+        """This holds one layer at a time."""
+        with warming_up():
             flows = hidden.requires_grad
             for layer in self.layers:
                 flows = flows or bool(layer.trainable)

@@ -16,8 +16,7 @@ from ..kernels.head import Projection, head_losses
 from ..kernels.support import has_fast_path
 from .architecture import COMPILED, Architecture
 from .execution import run_layer, run_norm
-from .experts import ExpertMatrices
-from .linear import StackedLinear
+from .linear import Frozen
 from .loading import Loader
 from .row import Row
 from .stowing import Stowed
@@ -55,7 +54,7 @@ class Decoder(nn.Module):
         self.stowed = None
         """The frozen matrices of an offloaded layer, which runs only within `Fetching`."""
         if offloaded:
-            stacks = (m for m in self.modules() if isinstance(m, StackedLinear | ExpertMatrices))
+            stacks = (m for m in self.modules() if isinstance(m, Frozen))
             self.stowed = Stowed((part for each in stacks for part in each.parts()), lasting=True)
             self.stowed.release()
 

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from ..config import HEAD_CHUNK_TOKENS, HEAD_SLICE_ROWS
+from ..config import EXPANDED_EXPERTS_BYTES, HEAD_CHUNK_TOKENS, HEAD_SLICE_ROWS
 from .offload import Offload
 from .workload import ModelShape
 
@@ -71,9 +71,12 @@ class Footprint:
             logits *= value if value == 4 else value + 4
             self.head_kept = hidden32 + hidden
             self.head_workspace = max(logits + 2 * hidden, 4 * hidden32 + hidden)
-        if model.active_experts:  # each one's copy of its tokens and its output; the adapters, cast
-            self.kept += 2 * model.active_experts * hidden + value * model.adapter_weights
-            self.workspace += 3 * model.active_experts * hidden + 6 * model.adapter_weights
+        if copies := model.active_experts * hidden:  # of the tokens, for their experts
+            self.kept += 0 if fast else copies + mlp + value * model.adapter_weights
+            self.workspace += 3 * copies + 6 * model.adapter_weights
+            self.workspace += min(EXPANDED_EXPERTS_BYTES, value * model.idle_weights) * (
+                expanded > 0
+            )
         if model.dora:  # each matmul's output is kept, and scaled into a copy
             self.kept += hidden if fast else 3 * (2 * hidden + query + 2 * key + 2 * mlp)
             self.workspace += 2 * mlp

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from ..config import Options
 from ..data.micro_batches import stand_in_row
 from ..model.adapters import PREFIX, ROWS_SUFFIX
-from ..model.decoding import Remembering
+from ..model.decoding import Remembering, Stepping
 from ..model.loading import Loader
 from ..model.offload import Ferry, Fetching
 from ..model.replay import Replayed
@@ -76,6 +76,8 @@ class Stage:
                 alike = [Replayed(alike, plan.largest_row)]
             elif are_decoders and (offload.num_layers or offload.activations):
                 alike = [Fetching(alike, self._ferry, offload.activations)]
+            elif isinstance(alike[0], Remembering) and alike[0].decoder.fast:
+                alike = [Stepping(alike)]
             found += alike
         return found
 
