@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 
 from . import peer, ranks, results
-from .turns import Command, in_turn
+from .turns import Command, add_sharing_option, in_turn, training
 from .workloads import write_checkpoint, write_config, write_rows
 
 
@@ -24,6 +24,7 @@ def main() -> None:
     parser.add_argument("--micro_batches", type=int, default=16)
     parser.add_argument("--steps", type=int, default=4 if num_cards else 8)
     parser.add_argument("--schedules", nargs="+", default=["gpipe", "1f1b", "interleaved", "v"])
+    add_sharing_option(parser)
     args = parser.parse_args()
 
     shared = "ranks on one card" if num_cards else "CPU ranks"
@@ -45,7 +46,14 @@ def main() -> None:
         }
         names = ["naive", *args.schedules]
         runs = [common | {"schedule": n, "output_dir": Path(scratch, n)} for n in names]
-        ranks.train_each(args.ranks, runs, gpu=num_cards > 0)
+        if args.room:
+            list(
+                in_turn(
+                    [training(run, args.ranks, 8 * args.ranks + 8, True) for run in runs], args.room
+                )
+            )
+        else:
+            ranks.train_each(args.ranks, runs, gpu=num_cards > 0)
         found = [{"label": name, **ranks.outcome(Path(scratch, name))} for name in names]
         if num_cards == args.ranks:
             write_checkpoint(model, args.shape, "cpu")
