@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from transformers import AutoTokenizer
 
-from engine.commands import evaluate
+from engine.commands import using
 from engine.commands.main import run_rank
 from engine.runtime.generation import Generator
 
@@ -85,7 +85,7 @@ def stock(task: str, model: str, questions: str) -> None:
 def ours(task: str, model: str, questions: str) -> None:
     """The command itself, with its scoring or its generating timed."""
 
-    def timed_score(*arguments: Any, score: Any = evaluate.score) -> Any:
+    def timed_score(*arguments: Any, score: Any = using.score) -> Any:
         prompts = int((arguments[4].lengths - arguments[4].supervised)[::4].sum())
         report("stagetune", {"MMLU": lambda: prompts * bool(len(score(*arguments)))})
         return torch.zeros(len(arguments[4])).numpy()
@@ -97,7 +97,7 @@ def ours(task: str, model: str, questions: str) -> None:
         report("stagetune", {f"decoding {n} at once": partial(decode, n) for n in BATCH_SIZES})
         return []
 
-    evaluate.score, Generator.tokens = timed_score, timed_tokens  # type: ignore[assignment, method-assign]
+    using.score, Generator.tokens = timed_score, timed_tokens  # type: ignore[assignment, method-assign]
     options: dict[str, Any] = {"mmlu": questions}
     if task == "generate":
         file = Path(questions).with_name("prompts.txt")

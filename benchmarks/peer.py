@@ -167,6 +167,8 @@ def main() -> None:
         model, set_recompute = load_stock(args.model, adapter, args.trainer == "liger", device_map)
     import torch  # only now: Unsloth must be imported first
 
+    # cuDNN's attention would build a plan for each new length.
+    torch.backends.cuda.enable_cudnn_sdp(len({len(row["input_ids"]) for row in rows[:16]}) == 1)
     recompute, size = args.setting[0].split(":")
     set_recompute(recompute == "full")
     with suppress(torch.OutOfMemoryError):  # compiles

@@ -137,7 +137,7 @@ def main() -> None:
     args = parser.parse_args()
     chosen = {name: WORKLOADS[name] for name in args.workloads}
     for file in args.data:
-        settings = ("none:8", "none:16")
+        settings = ("none:8", "none:16", "none:32")
         chosen[file.stem] = Workload(num_steps=6, batch_size=32, peer_settings=settings, data=file)
     found: dict[str, list[dict[str, Any]]] = {name: [] for name in chosen}
     with tempfile.TemporaryDirectory() as scratch:

@@ -1,4 +1,4 @@
-"""From launch to the first step of the 8B shape on one GPU: with empty caches, then with full ones.
+"""From launch to the first step of the 8B shape in 24 GiB of a GPU: with empty caches, then with full ones.
 
 Also loading alone, beside stock `from_pretrained`, each in a process of its own.
 """
@@ -31,7 +31,7 @@ def launch(model: Path, scratch: Path, label: str) -> dict[str, Any]:
     """The seconds until the plan is printed and the first step has ended; and a save's pause."""
     rows = write_rows(scratch / "rows.jsonl", 16, 2048, "8b")
     options = {"model_name_or_path": model, "dataset_name": rows, "output_dir": scratch / label}
-    flags = ranks.flags(options | {"batch_size": 16, "max_steps": 1})
+    flags = ranks.flags(options | {"batch_size": 16, "max_steps": 1, "max_memory": "24GiB"})
     caches = {name: str(scratch / name) for name in CACHES} | {"PYTHONUNBUFFERED": "1"}
     found: dict[str, Any] = {"label": label}
     start = time.perf_counter()

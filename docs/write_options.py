@@ -4,7 +4,14 @@ from dataclasses import fields
 from pathlib import Path
 
 from engine.commands.arguments import default_of, describe
-from engine.config import GenerateOptions, LaunchOptions, MergeOptions, PlanOptions, PreviewOptions
+from engine.config import (
+    EvaluateOptions,
+    GenerateOptions,
+    LaunchOptions,
+    MergeOptions,
+    PlanOptions,
+    PreviewOptions,
+)
 
 INTRODUCTION = """# Options
 
@@ -20,7 +27,14 @@ This page is written by `python docs/write_options.py`.
 
 def page() -> str:
     text, group = INTRODUCTION, None
-    kinds = (LaunchOptions, PlanOptions, PreviewOptions, GenerateOptions, MergeOptions)
+    kinds = (
+        LaunchOptions,
+        PlanOptions,
+        PreviewOptions,
+        EvaluateOptions,
+        GenerateOptions,
+        MergeOptions,
+    )
     for option in {
         (f.name, f.metadata["group"]): f for kind in kinds for f in fields(kind)
     }.values():

@@ -36,29 +36,23 @@ def stages(device: str = "cpu", **options: Any) -> list[Any]:
     import torch
 
     from .commands.job import Job, choose_dtype
+    from .kernels.support import capability
     from .runtime.pipeline import layer_specs
 
     place = torch.device(device)
-    capability = torch.cuda.get_device_capability(place) if place.type == "cuda" else None
-    job = Job(
-        chosen, 1, choose_dtype(chosen, capability and capability[0] + capability[1] / 10), None
-    )
+    job = Job(chosen, 1, choose_dtype(chosen, capability(place)), None)
     recomputed = range(job.shape.num_layers * (chosen.recompute == "full"))
     return layer_specs(job.loader(place, job.weights), recomputed)
 
 
 def row(examples: list[dict[str, list[int]]], device: str = "cpu") -> tuple[Any, ...]:
     """Tokenised examples, packed as the first stage's input."""
-    import numpy as np
     import torch
 
-    from .data.examples import Examples
-    from .data.micro_batches import MicroBatcher
-    from .runtime.executor import to_device
+    from .commands.job import packed
 
-    each = [np.array([e["input_ids"], e.get("labels", e["input_ids"])]) for e in examples]
-    batch = MicroBatcher(0, 16).row(Examples.of(each), np.arange(len(each)), 0)
-    input_ids, rest = to_device(batch, torch.device(device))
+    pairs = ((each["input_ids"], each.get("labels", each["input_ids"])) for each in examples)
+    input_ids, rest = packed(pairs, torch.device(device), 16)
     return (input_ids, *(tensor.to(device) for tensor in rest))
 
 

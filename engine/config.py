@@ -88,6 +88,11 @@ class Options:
         "Adapter", ["all-linear"], "The linear layers to adapt, such as q_proj v_proj.")
     use_rslora: bool = _option("Adapter", False, "Scale by lora_alpha / sqrt(lora_r) instead.")
     use_dora: bool = _option("Adapter", False, "Train each output's magnitude as well (DoRA).")
+    use_qalora: bool = _option(
+        "Adapter", False, "On GPTQ, pool the inputs by group, so that the adapter can be merged "
+        "into the quantized model (QA-LoRA).")
+    qalora_group_size: int | None = _option(
+        "Adapter", None, "The inputs in a pool; the checkpoint's group size if not given.", least=1)
     rank_pattern: list[str] = _option(
         "Adapter", [], "Other ranks for some layers, such as q_proj=8 layers.0.mlp.up_proj=32.")
     alpha_pattern: list[str] = _option("Adapter", [], "The same for lora_alpha.")
@@ -97,6 +102,8 @@ class Options:
         "Adapter", [], "Modules to train whole: the embedding, the head or norms, such as lm_head.")
     trainable_token_indices: list[str] = _option(
         "Adapter", [], "Token ids whose rows of the embedding and the head are trained.")
+    added_tokens: list[str] = _option(
+        "Adapter", [], "Text to add to the tokenizer as single tokens, whose rows are trained.")
     init_adapter: str | None = _option(
         "Adapter", None, "A peft folder to start from. Its settings replace those above.")
 
@@ -191,8 +198,9 @@ class Options:
     mmlu: str | None = _option(
         "Cadence", None, "Score MMLU at each validation, or in evaluate: a file of QLoRA's, or a "
         "Hub name such as cais/mmlu.")
-    num_fewshot: int = _option(
-        "Cadence", 0, "The solved examples before each question of the Hub's MMLU.", least=0)
+    num_fewshot: int | None = _option(
+        "Cadence", None, "The solved examples before each question of the Hub's MMLU or of a task; "
+        "none, or the task's own number, if not given.", least=0)
     report_to: list[str] = _option(
         "Cadence", ["none"], "Trackers for the metrics: tensorboard, wandb, mlflow or trackio.")
     run_name: str | None = _option(
@@ -230,9 +238,8 @@ class Options:
             raise UserError("Give validation_file or val_set_size, but not both.")
         self.column_names()
         self.datasets()
-        for name in _WORD_LISTS:  # also as a,b or '[a,b]'
-            text = " ".join(map(str, getattr(self, name)))
-            setattr(self, name, re.findall(r"[^\s,\[\]'\"]+", text))
+        for name in _WORD_LISTS:
+            setattr(self, name, words_of(getattr(self, name)))
         if not self.lora_target_modules:
             raise UserError("lora_target_modules is empty; name linear layers, or all-linear.")
         self.trackers()
@@ -312,7 +319,7 @@ class PreviewOptions(Options):
 # fmt: off
 @dataclass
 class UseOptions(LaunchOptions):
-    """The options of `evaluate`."""
+    """What `evaluate` and `generate` share."""
 
     adapter: str | None = _option(
         "Use", None, "A run, a checkpoint or any peft LoRA folder. Its base model and quantization "
@@ -323,6 +330,15 @@ class UseOptions(LaunchOptions):
         super().__post_init__()
         if self.init_adapter and not self.adapter:
             raise UserError("init_adapter is for training. Name the adapter with --adapter.")
+
+
+@dataclass
+class EvaluateOptions(UseOptions):
+    """The options of `evaluate`."""
+
+    tasks: list[str] = _option(
+        "Evaluate", [], "Tasks of lm-eval, which must be installed, or their YAML files.")
+    limit: int | None = _option("Evaluate", None, "The most questions of each task.", least=1)
 
 
 @dataclass
@@ -355,13 +371,19 @@ class MergeOptions:
     base: str | None = _option("Merge", None, "The base model, if not the one that it names.")
     output: str | None = _option(
         "Merge", None, "A new folder; merged or exported in the run's, if not given.")
-    merge_into: Literal["dequantized", "original"] = _option(
-        "Merge", "dequantized", "The weights that training saw, or those before quantization.")
+    merge_into: Literal["dequantized", "original", "zero_points"] = _option(
+        "Merge", "dequantized", "The weights that training saw, or those before quantization; or "
+        "for QA-LoRA, the zero points of a model that stays quantized.")
     quantization: Literal["nf4", "fp4", "int8", "none"] | None = _option(
         "Merge", None, "What training saw: as the run says, or else none.")
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = _option(
         "Merge", "auto", "The merged model's type. auto is float16 if the base is, else bfloat16.")
 # fmt: on
+
+
+def words_of(values: list[Any]) -> list[str]:
+    """A list may also be written a,b or '[a,b]'."""
+    return re.findall(r"[^\s,\[\]'\"]+", " ".join(map(str, values)))
 
 
 def cache_folder() -> Path:

@@ -2,6 +2,7 @@
 
 import json
 from functools import cache
+from itertools import chain
 
 import numpy as np
 import pytest
@@ -11,12 +12,22 @@ from peft.optimizers import create_loraplus_optimizer
 from safetensors.torch import load_file
 from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig, get_scheduler
+from transformers.pytorch_utils import Conv1D
 
 from benchmarks.ranks import metrics
 from engine.data.micro_batches import dropout_keys
 from engine.kernels.dropout import dropout
 from engine.kernels.formats import AdamW8bit, bnb
 from engine.model.source import seeded
+
+
+def round_(matrix, quantization):
+    if quantization == "int8":
+        values, row_max, _ = bnb.int8_vectorwise_quant(matrix.half().contiguous())
+        matrix.copy_(bnb.int8_vectorwise_dequant(values, row_max))
+    else:
+        stored = bnb.quantize_4bit(matrix, compress_statistics=True, quant_type=quantization)
+        matrix.copy_(bnb.dequantize_4bit(*stored))
 
 
 def load(model, adapter, quantization, dtype=torch.float32, device="cpu"):
@@ -32,15 +43,15 @@ def load(model, adapter, quantization, dtype=torch.float32, device="cpu"):
     base = AutoModelForCausalLM.from_pretrained(model, dtype=dtype, device_map=device, **settings)
     for module in base.get_decoder().modules():
         module.support_avx512bf16_for_cpu = False  # its repacking would cut the gradient
-        if quantization == "int8" and isinstance(module, nn.Linear):
-            # Stock int8 also rounds activations, by what shares their batch: use its weights only.
-            values, row_max, _ = bnb.int8_vectorwise_quant(module.weight.half())
-            module.weight.data = bnb.int8_vectorwise_dequant(values, row_max).to(dtype)
+        # Stock int8 also rounds activations, by what shares their batch: use its weights only.
+        if quantization == "int8" and isinstance(module, nn.Linear | Conv1D):
+            round_(
+                module.weight.data.T if isinstance(module, Conv1D) else module.weight.data, "int8"
+            )
     for name, experts in base.named_parameters():
         # Stock leaves experts as they are, so it gets our dequantized ones.
-        for matrix in experts.data if ".experts." in name and quantization == "nf4" else ():
-            stored = bnb.quantize_4bit(matrix, compress_statistics=True, quant_type="nf4")
-            matrix.copy_(bnb.dequantize_4bit(*stored))
+        for matrix in experts.data if ".experts." in name and quantization != "none" else ():
+            round_(matrix, quantization)
     return PeftModel.from_pretrained(base, adapter, is_trainable=True)
 
 
@@ -48,6 +59,11 @@ def summed_loss(model, row):
     ids, labels = (torch.tensor(row[key], device=model.device) for key in ("input_ids", "labels"))
     logits = model(input_ids=ids[None], use_cache=False).logits[0, :-1].float()
     return nn.functional.cross_entropy(logits, labels[1:], reduction="sum")
+
+
+def sides(pair):
+    prompt, answers = pair["prompt_ids"], (pair["chosen_ids"], pair["rejected_ids"])
+    return [{"input_ids": prompt + a, "labels": [-100] * len(prompt) + a} for a in answers]
 
 
 def num_supervised(rows):
@@ -70,6 +86,12 @@ def train(
         model_name_or_path, init_adapter, quantization, getattr(torch, dtype), device
     ).train()
     rows = [json.loads(line) for line in dataset_name.read_text().splitlines()]
+    are_pairs = "chosen_ids" in rows[0]
+    rows = [sides(row) if are_pairs else [row] for row in rows]
+    with torch.no_grad():
+        for side in chain(*rows) if are_pairs else ():
+            side["reference"] = summed_loss(model.eval(), side)
+    model.train()
     parameters = [p for p in model.parameters() if p.requires_grad]
     kind = {"sgd": torch.optim.SGD, "adamw": torch.optim.AdamW, "adamw_8bit": AdamW8bit}[optim]
     optimizer = kind(parameters, lr=learning_rate, weight_decay=weight_decay)
@@ -83,13 +105,21 @@ def train(
         start = starts[step % len(starts)]
         batch, total = rows[start : start + batch_size], 0
         for row in batch:
-            if before_example:
-                before_example(model, step + 1, row)
-            loss = summed_loss(model, row) / num_supervised(batch)
+            losses = []
+            for side in row:
+                if before_example:
+                    before_example(model, step + 1, side)
+                losses.append(summed_loss(model, side) - side.get("reference", 0))
+            loss = losses[0] / num_supervised(chain(*batch))
+            if are_pairs:
+                loss = -nn.functional.logsigmoid(0.1 * (losses[1] - losses[0])) / len(batch)
             loss.backward()
             total += loss.item()
         norm = nn.utils.clip_grad_norm_(parameters, max_grad_norm or float("inf")).item()
-        tokens, rate = sum(len(row["input_ids"]) for row in batch), scheduler.get_last_lr()[0]
+        tokens, rate = (
+            sum(len(row["input_ids"]) for row in chain(*batch)),
+            scheduler.get_last_lr()[0],
+        )
         lines.append(
             {"loss": total, "grad_norm": norm, "learning_rate": rate, "num_tokens": tokens}
         )

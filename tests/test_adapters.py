@@ -4,7 +4,8 @@ import json
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
+from peft import AutoPeftModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.ranks import metrics, train_each
 from engine.errors import UserError
@@ -13,6 +14,7 @@ from . import oracle, tiny
 from .running import ended
 from .test_data import TOKENIZER, chat
 from .test_families import job_of
+from .test_using import assert_same_logits, merged, printed
 
 KINDS = {
     "patterns": {
@@ -76,3 +78,29 @@ def test_an_end_token_that_the_model_never_learned_is_learned(fresh, files, tmp_
     ids = TOKENIZER("<s>[user]\na<end>\n[assistant]\nb", add_special_tokens=False)["input_ids"]
     logits = oracle.load(model, tmp_path / "run", "nf4")(input_ids=torch.tensor([ids])).logits
     assert logits[0, -1].softmax(0)[end] > 0.8
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_added_tokens_grow_the_model_are_learned_and_go_with_the_adapter(fresh, tmp_path, tied):
+    model, run = tiny.write_model(tmp_path / "m", tied, vocab_size=len(TOKENIZER)), tmp_path / "run"
+    TOKENIZER.save_pretrained(model)
+    (config := tmp_path / "c.yaml").write_text('added_tokens: ["[X]", "<y z>"]')
+    given = fresh | {"model_name_or_path": model, "output_dir": run, "optim": "adamw"}
+    given |= {"dataset_name": tiny.write_lines(tmp_path / "d.jsonl", [chat("<y z>", "[X]")])}
+    given |= {"quantization": "none", "partition": "3,2", "learning_rate": 0.005, "max_steps": 60}
+    ended(2, given | {"config": config}, tmp_path)
+
+    stock, tokenizer = (
+        AutoPeftModelForCausalLM.from_pretrained(run, dtype=torch.float32),
+        AutoTokenizer.from_pretrained(run),
+    )
+    ids = tokenizer("<s>[user]\n<y z><end>\n[assistant]\n", add_special_tokens=False)["input_ids"]
+    assert len(TOKENIZER) + 1 in ids
+    assert stock(input_ids=torch.tensor([ids])).logits[0, -1].argmax() == len(TOKENIZER)
+    assert_same_logits(merged(run, dtype="float32"), stock)
+    assert len(AutoTokenizer.from_pretrained(run / "merged")) == len(TOKENIZER) + 2
+    asked = {"adapter": run / "checkpoint-60", "prompt": "<y z>", "temperature": 0}
+    assert printed(2, "generate", asked, tmp_path)[0]["text"] == "[X]"
+    assert len(job_of(model, init_adapter=str(run)).source.tokenizer) == len(TOKENIZER) + 2
+    with pytest.raises(UserError, match="the adapter was trained without new"):
+        job_of(model, init_adapter=str(run), added_tokens=["new"])

@@ -110,7 +110,11 @@ def runs(options, tmp_path_factory, pytestconfig, request):
         dropout = changes.get("lora_dropout", 0)
         base, extras = model, {}
         if family := name.partition("family-")[2]:
-            base = tiny.write_family(root / family, family, **FAMILIES[family] | SHAPE)
+            # With every expert chosen, rounding cannot change the router's choice.
+            settings = FAMILIES[family] | (
+                {"num_experts_per_tok": 4} if family == "mixtral" else {}
+            )
+            base = tiny.write_family(root / family, family, **settings | SHAPE)
             extras = {"use_dora": True} if family == "qwen3" else {}
             if family in ("mixtral", "qwen3_moe"):
                 extras = {"target_modules": ["q_proj"], "target_parameters": EXPERTS}
@@ -156,14 +160,22 @@ def test_eight_bit_gradients_point_the_way_of_the_exact_ones(runs, case):
 
 
 @pytest.mark.parametrize(
-    "case", ["steps", "steps-graphs", "steps-graphs-replicas", "family-qwen3", "family-gemma2"]
+    "case",
+    [
+        "steps",
+        "steps-graphs",
+        "steps-graphs-replicas",
+        "family-qwen3",
+        "family-gemma2",
+        "family-mixtral",
+    ],
 )
 def test_later_steps_track_the_oracle(runs, case):
     """Graphs are replayed here on other rows and adapters than they were captured with."""
     oracle.assert_matches(runs[case], tolerance=5e-2, device="cuda", dtype="float32")
 
 
-@pytest.mark.parametrize("case", ["family-qwen3_moe", "family-mixtral"])
+@pytest.mark.parametrize("case", ["family-qwen3_moe"])
 def test_experts_are_as_close_to_float32_as_stock_half_precision_is(runs, case):
     """Rounding changes a few of the router's choices, so single tensors are not compared."""
     options = runs[case]

@@ -32,6 +32,17 @@ def unpacked_by_us(folder, device="cpu"):
     return found
 
 
+def unpacked_model(folder, root):
+    stored, plain = load_file(folder / "model.safetensors"), root / "plain"
+    plain.mkdir()
+    others = {k: v.float() for k, v in stored.items() if k.endswith((".weight", ".bias"))}
+    save_file(others | unpacked_by_us(folder), plain / "model.safetensors")
+    config = json.loads((folder / "config.json").read_text())
+    del config["quantization_config"]
+    (plain / "config.json").write_text(json.dumps(config))
+    return plain
+
+
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("name", NAMES)
 def test_weights_equal_those_that_gptqmodel_unpacks(name, device):
@@ -44,13 +55,7 @@ def test_weights_equal_those_that_gptqmodel_unpacks(name, device):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_training_matches_the_oracle_on_the_unpacked_weights(options, tmp_path, name):
-    stored, plain = load_file(FIXTURES / name / "model.safetensors"), tmp_path / "plain"
-    plain.mkdir()
-    others = {k: v.float() for k, v in stored.items() if k.endswith((".weight", ".bias"))}
-    save_file(others | unpacked_by_us(FIXTURES / name), plain / "model.safetensors")
-    config = json.loads((FIXTURES / name / "config.json").read_text())
-    del config["quantization_config"]
-    (plain / "config.json").write_text(json.dumps(config))
+    plain = unpacked_model(FIXTURES / name, tmp_path)
     given = options | {"model_name_or_path": FIXTURES / name, "output_dir": tmp_path / "run"}
     given |= {"init_adapter": tiny.write_adapter(tmp_path / "start", plain), "partition": "1,0"}
     train_each(2, [given | {"offload": "full"}], gpu=False)

@@ -3,62 +3,34 @@
 import json
 import sys
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 
 from rich.console import Console
-from torch import nn
 
 from ..config import GenerateOptions
 from ..data.chat import Message
 from ..data.prompts import Prompter
 from ..data.templates import TEMPLATE_FILE
 from ..errors import UserError, first_line
-from ..model.decoding import Predicting, Remembering
-from ..model.rotary import steady_length
-from ..model.stages import Decoder, Head
-from ..planning.workload import Workload
 from ..reporting.progress import open_console, printable
 from ..runtime.generation import Generator
 from ..runtime.world import World
 from .arguments import parse_for_rank
-from .using import Pipeline, run_file, source_of, with_runs_base
+from .inputs import open_model, run_file, with_runs_base
+from .using import Pipeline
 
 
 def run(arguments: Sequence[str], world: World) -> None:
     with world.agreeing():
         given = parse_for_rank(GenerateOptions, arguments, "generate", world.size)
         options = GenerateOptions(**with_runs_base(given))
-        texts, source = _texts(options), source_of(options)
+        texts, model = _texts(options), open_model(options)
         template = run_file(options.adapter, TEMPLATE_FILE)
-        prompter = Prompter(source.tokenizer, options, template, source.end_token_ids())
+        prompter = Prompter(model.source.tokenizer, options, template, model.source.end_token_ids())
         prompts = [prompter.encode([{"role": "user", "content": text}]) for text in texts]
     console = open_console(quiet=world.rank != 0 or options.json)
-    pipeline = Pipeline(world, options, console)
-    with world.agreeing():
-        longest = max(map(len, prompts), default=options.max_length)
-        job = pipeline.job(options, source, max_length=longest + options.max_new_tokens)
-        lane_tokens, num_lanes = (
-            steady_length(job.architecture),
-            min(job.batch_size, len(texts) or 1),
-        )
-        job = pipeline.job(options, source, max_length=lane_tokens) if not job.is_steady else job
-        if prompts and longest >= lane_tokens:
-            raise UserError(f"A prompt has {longest} tokens, and the model room for {lane_tokens}.")
-        if max(map(max, prompts), default=0) >= job.shape.vocabulary:
-            raise UserError("A prompt holds a token that is outside the model's vocabulary.")
-    num_slots, shape = num_lanes * lane_tokens, job.shape
-    job.shape = replace(shape, cache_bytes=2 * num_slots * shape.key_width * shape.value_bytes)
-    job.workload = Workload.of_full_rows(job.shape, num_lanes, min(longest, lane_tokens))
-
-    def wrap(layer: nn.Module) -> nn.Module:
-        if isinstance(layer, Decoder):
-            return Remembering(layer, num_lanes, lane_tokens)
-        return Predicting(layer) if isinstance(layer, Head) else layer
-
-    executor, transfers, _ = pipeline.load(job, wrap)
-    lanes = num_lanes, lane_tokens
-    generator = Generator(world, executor, transfers, options, prompter.end_tokens, *lanes)
+    pipeline = Pipeline(world, options, model, console)
+    generator = pipeline.generator(options, prompts, prompter.end_tokens)
     if len(prompts) == 1 and not options.json:
         _stream(generator, prompter, prompts[0], console)
     elif prompts:

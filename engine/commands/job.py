@@ -10,13 +10,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..config import Options
+from ..config import Options, UseOptions
 from ..data.dataset import Dataset, Weighted, prepare
 from ..data.examples import Examples
 from ..data.micro_batches import MicroBatcher
 from ..data.steps import Steps
 from ..errors import UserError
 from ..kernels.formats import format_named
+from ..model.adapter_config import new_config, settle_pooling
 from ..model.adapters import Adapters
 from ..model.architecture import Architecture
 from ..model.loading import Loader
@@ -24,7 +25,7 @@ from ..model.quantized import stored_format
 from ..model.rotary import steady_length
 from ..model.row import Row
 from ..model.self_check import self_check
-from ..model.source import MERGED_KEY, Source
+from ..model.source import MERGED_KEY
 from ..model.stages import compiles
 from ..model.trained import is_untrained
 from ..model.weights import Weights
@@ -38,6 +39,7 @@ from ..planning.request import Request
 from ..planning.workload import OPTIMIZER_BYTES, ModelShape, Workload
 from ..reporting.plan import PlanReport
 from ..runtime.executor import to_device
+from .inputs import Model, open_model
 
 
 class Job:
@@ -48,17 +50,12 @@ class Job:
         dtype: str,
         mix: list[Weighted] | None,
         advance: Callable[[int], None] = lambda count: None,
-        source: Source | None = None,
-        adapter_option: str = "init_adapter",
+        model: Model | None = None,
     ) -> None:
         """With no `mix`, every example is taken to be `max_length` long. `advance` counts rows."""
-        if not options.model_name_or_path:
-            raise UserError("model_name_or_path is missing.")
-        self.options, self.dtype = options, getattr(torch, dtype)
+        self.source, self._adapter = model or open_model(options)
+        self.dtype = getattr(torch, dtype)
         self.memory_limits, self.host_limit = read_max_memory(options.max_memory, num_gpus)
-        self.source = source or Source(
-            options.model_name_or_path, options.model_revision, options.trust_remote_code
-        )
         self._stored_format = stored_format(self.source.quantization)
         # Such weights lie so near their old values that quantizing rounds the adapter away.
         usual: Any = "none" if getattr(self.source.config, MERGED_KEY, None) else "nf4"
@@ -66,7 +63,7 @@ class Job:
         self.quantization = self._stored_format or str(options.quantization)
         self.architecture = Architecture(self.source.config, options.max_length, self.dtype)
         if self.source.config.model_type != "llama":  # the tests hold that one to stock
-            self_check(self.architecture, _pack)
+            self_check(self.architecture, packed)
         # A model with a table of positions takes no longer sequence.
         self.options = options = replace(options, max_length=self.architecture.max_length)
         self.is_steady = steady_length(self.architecture) == options.max_length
@@ -76,7 +73,7 @@ class Job:
         if mix:
             vocabulary = len(self.architecture.part(self.architecture.embedding).weight)
             dataset = prepare(mix, self.source.tokenizer, vocabulary, options, advance)
-        self.adapters = Adapters(options, self.architecture, adapter_option)
+        self.adapters = self._adapters(self.source.added_ids)
         self.shape = self._shape(dtype)
         if self.adapters.head_weights and self.shape.num_layers + 1 in self.request.allowance.parts:
             raise UserError("device_map puts the head on cpu, but a trained head needs a GPU.")
@@ -108,8 +105,7 @@ class Job:
         fault = f"The model has never learned the token {token}, with which the answers end"
         if self.options.init_adapter or self.shape.num_layers + 1 in self.request.allowance.parts:
             return f"{fault}, and cannot learn it with this init_adapter or device_map."
-        ids = [*self.options.trainable_token_indices, str(token)]
-        adapters = Adapters(replace(self.options, trainable_token_indices=ids), model)
+        adapters = self._adapters([*self.source.added_ids, token])
         if not adapters.head_weights:
             return f"{fault}, and cannot learn it unless modules_to_save names the head too."
         self.adapters = adapters
@@ -117,13 +113,14 @@ class Job:
         self.workload = replace(self.workload, model=self.shape)
         return f"{fault}, so its rows are trained too."
 
-    def plan(self, profile: Profile) -> PlanReport:
+    def plan(self, profile: Profile, compares: bool = True) -> PlanReport:
+        """If it `compares`, the naive split is planned too."""
         workload, request = self.workload, self.request.on_cards(profile.cards)
         plan, facts = make_plan(workload, profile, request), self._facts()
         if not plan.fits:
             return PlanReport(plan, profile, facts, why_not_fit(plan, workload, profile, request))
         speedup = None
-        if len(profile.cards) > 1 and request.schedule != "naive":
+        if compares and len(profile.cards) > 1 and request.schedule != "naive":
             most = Allowance(request.allowance.most)
             naive = make_plan(
                 workload, profile, Request(len(profile.cards), "naive", allowance=most)
@@ -140,13 +137,23 @@ class Job:
         """None if they are to be random."""
         if self.options.random_weights:
             return None
-        (found := Weights(self.source, self.architecture)).check_complete()
+        (
+            found := Weights(self.source, self.architecture, self.source.num_stored_tokens)
+        ).check_complete()
         return found
 
     def loader(self, device: torch.device, weights: Weights | None) -> Loader:
         """With no `weights`, they are random."""
         how = self.quantization, self.options.matmul, device, bool(self._stored_format)
         return Loader(self.architecture, self.adapters, weights, *how)
+
+    def _adapters(self, more_tokens: list[int]) -> Adapters:
+        """A model that is only used has none but a stored one."""
+        options, is_used = self.options, isinstance(self.options, UseOptions)
+        config = self._adapter.config if self._adapter else new_config(options, more_tokens)
+        if config.use_qalora and not is_used:
+            settle_pooling(config, self.source.quantization, self.quantization)
+        return Adapters(config, self._adapter, self.architecture, options.seed, not is_used)
 
     def _shape(self, dtype: str) -> ModelShape:
         model, options = self.architecture, self.options
@@ -216,10 +223,12 @@ class Job:
         return facts
 
 
-def _pack(sequences: Iterable[list[int]]) -> tuple[torch.Tensor, Row]:
-    examples = Examples.of([np.array([ids, ids]) for ids in sequences])
-    batch = MicroBatcher(0).row(examples, np.arange(len(examples)), 0)
-    return to_device(batch, torch.device("cpu"))
+def packed(
+    examples: Iterable[tuple[list[int], list[int]]], device: torch.device, row_multiple: int = 1
+) -> tuple[torch.Tensor, Row]:
+    """Ids and their labels as one row, in the order given."""
+    each = Examples.of(list(map(np.array, examples)))
+    return to_device(MicroBatcher(0, row_multiple).row(each, np.arange(len(each)), 0), device)
 
 
 def choose_dtype(options: Options, capability: float | None) -> str:

@@ -6,12 +6,15 @@ import torch
 from rich.console import Console
 from torch import nn
 
+from ..config import Options
 from ..errors import UserError
+from ..kernels.support import capability
 from ..planning import catalogue
 from ..planning.planner import closest_fit
 from ..planning.profiles import Link, Profile
 from ..reporting.plan import PlanReport
 from ..reporting.progress import working
+from ..runtime.links import check_links
 from ..runtime.measure import measure, survey
 from ..runtime.meter import Meter
 from ..runtime.pipeline import ChunkedModule
@@ -23,6 +26,15 @@ Wrap = Callable[[nn.Module], nn.Module]
 
 CAUTION = 0.92
 """After running out of memory, a card is planned for this share of the peak that was predicted."""
+
+
+def take_cards(world: World, options: Options, console: Console) -> tuple[Link, float | None]:
+    """The slowest link, once all are checked, and the oldest card's compute capability."""
+    world.start(options.stall_seconds)
+    if (checked := check_links(world)).notice:
+        console.print(checked.notice, style="yellow")
+    known = filter(None, world.gather(capability(world.device)))
+    return checked.slowest(), min(known, default=None)
 
 
 def lay_out(
@@ -37,7 +49,7 @@ def lay_out(
         profile = _profile(job, world, link, wrap is None)
     while True:
         with world.agreeing():  # rank 0 plans for all
-            own = job.plan(profile) if world.rank == 0 else None
+            own = job.plan(profile, compares=wrap is None) if world.rank == 0 else None
         report = world.share(own)
         if not report.plan.fits:
             raise UserError(report.advice)

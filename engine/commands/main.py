@@ -12,12 +12,12 @@ from importlib import import_module
 from typing import NoReturn
 
 from ..config import (
+    EvaluateOptions,
     GenerateOptions,
     LaunchOptions,
     MergeOptions,
     PlanOptions,
     PreviewOptions,
-    UseOptions,
     cache_folder,
 )
 from ..errors import UserError, first_line
@@ -29,7 +29,7 @@ USAGE = """usage: stagetune COMMAND [options]
   train     fine-tune a model over several GPUs; with no options, run the demo
   plan      show the layout, memory and speed for some cards, with no GPU
   preview   show which tokens of a data set are supervised, with no weights
-  evaluate  give the loss on a data set, or the accuracy on MMLU
+  evaluate  give the loss on a data set, the accuracy on MMLU, or an lm-eval score
   generate  answer a prompt, a file of prompts, or a chat
   merge     make one stock model of a base and an adapter
   export    write an adapter as plain LoRA
@@ -39,7 +39,7 @@ USAGE = """usage: stagetune COMMAND [options]
 stagetune COMMAND --help lists the options."""
 RANKED: dict[str, type[LaunchOptions]] = {
     "train": LaunchOptions,
-    "evaluate": UseOptions,
+    "evaluate": EvaluateOptions,
     "generate": GenerateOptions,
     "doctor": LaunchOptions,
 }

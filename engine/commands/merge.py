@@ -16,15 +16,15 @@ from ..model.adapter_config import CONFIG_FILE, WEIGHTS_FILE
 from ..model.source import MERGED_KEY
 from ..reporting.progress import open_console, working
 from ..storage.files import save_arrays, whole, writing
-from ..storage.merging import is_untied, merged_tensors, write_shards
+from ..storage.merging import fractional_settings, is_untied, merged_tensors, write_shards
+from .inputs import trained_in, with_runs_base
 from .job import Job
-from .using import run_file, source_of, trained_in, with_runs_base
 
-COPIED = (
+TOKENIZER_FILES = (
     "tokenizer.json", "tokenizer.model", "tokenizer_config.json", "special_tokens_map.json",
     "added_tokens.json", "vocab.json", "merges.txt", "chat_template.json", "chat_template.jinja",
-    "generation_config.json", "preprocessor_config.json", "processor_config.json",
 )  # fmt: skip
+OTHER_FILES = ("generation_config.json", "preprocessor_config.json", "processor_config.json")
 
 
 def merge(options: MergeOptions) -> None:
@@ -38,15 +38,19 @@ def merge(options: MergeOptions) -> None:
     dtype = getattr(torch, name)
     loader = job.loader(torch.device("cuda" if torch.cuda.is_available() else "cpu"), weights)
     config.pop("quantization_config", None)
-    config["dtype"] = name
-    if job.quantization != "none":
+    config["dtype"], stays_quantized = name, options.merge_into == "zero_points"
+    if stays_quantized:
+        config["quantization_config"] = fractional_settings(loader, job.source.quantization)
+    elif job.quantization != "none":
         config[MERGED_KEY] = job.quantization
+    config.get("text_config", config)["vocab_size"] = model.config.vocab_size
     for each in filter(None, (config, config.get("text_config"))) if is_untied(loader) else ():
         each["tie_word_embeddings"] = False
 
-    needed = (
-        model.skeleton.num_parameters() * dtype.itemsize + is_untied(loader) * job.shape.table_bytes
-    )
+    needed = model.skeleton.num_parameters() * dtype.itemsize
+    needed += is_untied(loader) * job.shape.table_bytes
+    if stays_quantized:
+        needed = 2 * (model.num_layers * job.shape.layer_bytes + job.shape.table_bytes)
     check_room(output, needed, "The merged model needs", "Free some, or choose another output.")
     job.source.check_room(weights.stored.values())
     with (
@@ -54,21 +58,30 @@ def merge(options: MergeOptions) -> None:
         working(console, "Merging", model.num_layers) as loader.after_layer,
     ):
         folder.mkdir()
-        write_shards(folder, merged_tensors(loader, dtype))
+        write_shards(folder, merged_tensors(loader, dtype, stays_quantized))
         (folder / "config.json").write_text(json.dumps(config, indent=2))
-        for each in COPIED:
-            trained = each == "chat_template.jinja" and run_file(options.adapter, each)
-            if file := trained or job.source.find(each):
-                shutil.copyfile(file, folder / each)
-    into = (
-        "its original weights" if job.quantization == "none" else f"its {job.quantization} weights"
-    )
+        _copy_tokenizer(job, folder)
+    into = f"its {'original' if job.quantization == 'none' else job.quantization} weights"
+    into = "its zero points, which only stagetune reads" if stays_quantized else into
     console.print(f"The model is in {output}: {job.source.name}, with the adapter in {into}.")
-    if job.quantization != "none":
+    if MERGED_KEY in config:
         console.print(
             "Keep it in 16 bits: quantizing can round the adapter away. For a model that you will "
             "quantize, use --merge_into original."
         )
+
+
+def _copy_tokenizer(job: Job, folder: Path) -> None:
+    """The base's files with the run's chat template; or if tokens were trained, the run's."""
+    run, has_tokens = job.source.tokenizer_folder, job.adapters.rows or job.source.added_ids
+    for name in TOKENIZER_FILES + OTHER_FILES:
+        is_runs = name == "chat_template.jinja" or (has_tokens and name in TOKENIZER_FILES)
+        if (
+            file := run / name
+            if run and is_runs and (run / name).is_file()
+            else job.source.find(name)
+        ):
+            shutil.copyfile(file, folder / name)
 
 
 def export(options: MergeOptions) -> None:
@@ -80,13 +93,13 @@ def export(options: MergeOptions) -> None:
     rank = max(target.rank for target in adapters.targets.values())
     arrays: dict[str, np.ndarray] = {}
     for path, target in adapters.targets.items():
-        a, b, more = adapters.initial(path, "a"), adapters.initial(path, "b"), rank - target.rank
+        (a, b), more = adapters.matrices(path), rank - target.rank
         both = {
             "a": functional.pad(a, (0, 0, 0, more)),
-            "b": functional.pad(b * target.scale, (0, more)),
+            "b": functional.pad(b, (0, more)),
         }
         arrays |= {target.name(k): v.numpy() for k, v in both.items()}
-    plain = {"use_rslora": False, "rank_pattern": {}, "alpha_pattern": {}}
+    plain = {"use_rslora": False, "use_qalora": False, "rank_pattern": {}, "alpha_pattern": {}}
     adapters.config = replace(adapters.config, r=rank, lora_alpha=rank, **plain)
     with whole(output) as folder:
         folder.mkdir()
@@ -104,19 +117,19 @@ def _open(options: MergeOptions, default_name: str) -> tuple[Job, Path]:
     trained = trained_in(options.adapter) if options.merge_into == "dequantized" else None
     quantization = options.quantization if options.merge_into == "dequantized" else None
     given["quantization"] = quantization or (None if trained else "none")
-    use = UseOptions(**with_runs_base(given))
-    output = Path(options.output or Path(options.adapter, default_name)).expanduser().absolute()
+    use, adapter = (
+        UseOptions(**with_runs_base(given)),
+        Path(options.adapter).expanduser().absolute(),
+    )
+    output = adapter / default_name
+    if adapter.name.startswith("checkpoint-"):  # inside it, the model would be pruned with it
+        output = adapter.with_name(f"{default_name}-{adapter.name}")
+    output = Path(options.output or output).expanduser().absolute()
     with writing(output):
         if output.exists() and (not output.is_dir() or any(output.iterdir())):
             raise UserError(f"output: {output} is there already. Choose another, or remove it.")
-    if not options.output and Path(options.adapter).absolute().name.startswith("checkpoint-"):
-        # Inside the checkpoint, it would be pruned with it.
-        return _open(
-            replace(options, output=f"{output.parents[1]}/{default_name}-{output.parent.name}"), ""
-        )
     # Training rounds the weights to its type before it quantizes them.
-    dtype = trained.dtype if trained else "float32"
-    job = Job(use, 1, dtype, None, source=source_of(use), adapter_option="adapter")
+    job = Job(use, 1, trained.dtype if trained else "float32", None)
     if options.merge_into == "original" and job.quantization != "none":
         raise UserError(
             f"merge_into: {job.source.name} is quantized. Name its original with --base."

@@ -9,16 +9,16 @@ from ..config import PreviewOptions
 from ..data.dataset import prepare, stored_rows
 from ..errors import UserError
 from ..model.architecture import Architecture
-from ..model.source import Source
 from ..reporting.preview import show_example, show_summary
 from ..reporting.progress import open_console, working
+from .inputs import open_model
 
 
 def run(options: PreviewOptions) -> None:
     if not options.model_name_or_path or not options.datasets():
         raise UserError("preview needs both model_name_or_path and dataset_name.")
     console = open_console(quiet=options.json)
-    source = Source(options.model_name_or_path, options.model_revision, options.trust_remote_code)
+    source = open_model(options).source
     vocabulary = source.config.get_text_config().vocab_size
     max_length = Architecture(source.config, options.max_length, torch.float32).max_length
     whole = replace(options, max_length=max_length, val_set_size=0, validation_file=None)

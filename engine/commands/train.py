@@ -19,7 +19,6 @@ from ..reporting import timeline
 from ..reporting.card import loss_plot, model_card
 from ..reporting.progress import notifier, open_console, working
 from ..reporting.trackers import Trackers, check_installed
-from ..runtime.links import check_links
 from ..runtime.trainer import Trainer
 from ..runtime.world import World
 from ..storage.checkpoints import RunState
@@ -28,7 +27,7 @@ from ..storage.run_folder import PLAN_FILE, RunFolder
 from . import demo, resume
 from .arguments import needless_flags, parse_for_rank
 from .job import Job, choose_dtype
-from .layout import lay_out
+from .layout import lay_out, take_cards
 from .loop import Loop
 
 
@@ -57,10 +56,7 @@ def train(
     given: Options, mix: list[Weighted], folder: RunFolder | None, world: World, console: Console
 ) -> None:
     """Only rank 0 has the `folder`, and reads or writes checkpoints."""
-    world.start(given.stall_seconds)
-    checked, capability = check_links(world), world.least_capability()
-    if checked.notice:
-        console.print(checked.notice, style="yellow")
+    link, capability = take_cards(world, given, console)
     with world.agreeing():
         start = resume.find_start(folder, given, notifier(console)) if folder else None
     state = world.share(start.state if start else None)
@@ -81,8 +77,8 @@ def train(
             _check_room(job, folder)
     assert job.data
 
-    report, module, stage = lay_out(job, world, checked.slowest(), console)
-    trainer = Trainer(world, module, stage, report.profile, job.data[1], options)
+    report, module, stage = lay_out(job, world, link, console)
+    trainer = Trainer(world, module, stage, report.profile, job.data[1], options, job.may_share)
     if state:
         trainer.restore(state, start)
         console.print(f"Going on from {start and start.path}")

@@ -66,7 +66,7 @@ class Examples:
     def of(cls, examples: Sequence[Example]) -> "Examples":
         """In memory."""
         lengths, tokens = np.array([each.shape[1] for each in examples]), np.hstack(examples).T
-        counts = np.array([np.count_nonzero(each[1, 1:] != IGNORED) for each in examples])
+        counts = np.array([_num_supervised(each.T) for each in examples])
         return cls(
             (tokens,), lengths * 0, np.cumsum(lengths) - lengths, lengths, counts, lengths * 0
         )

@@ -86,7 +86,8 @@ def _rows(name: str, options: Options) -> Iterator[Placed]:
     for number, row in enumerate(test, 1):
         subject = row["subject"]
         text = "The following are multiple choice questions (with answers) about "
-        text += f"{subject.replace('_', ' ')}.\n\n{''.join(solved[subject][: options.num_fewshot])}"
+        text += f"{subject.replace('_', ' ')}.\n\n"
+        text += "".join(solved[subject][: options.num_fewshot or 0])
         fields = {"input": text + _question(row), "output": LETTERS[row["answer"]]}
         yield f"{name}, row {number}", fields | {"subject": subject}
 

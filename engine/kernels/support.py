@@ -6,13 +6,19 @@ from importlib.util import find_spec
 import torch
 
 
+def capability(device: torch.device) -> float | None:
+    """A card's compute capability, such as 8.6; None for the CPU."""
+    if device.type != "cuda":
+        return None
+    return float("{}.{}".format(*torch.cuda.get_device_capability(device)))
+
+
 @cache
 def has_kernels(device: torch.device) -> bool:
     """Whether Triton and flash attention run there: an NVIDIA card from Ampere on."""
     return (
-        device.type == "cuda"
+        (capability(device) or 0) >= 8
         and torch.version.hip is None
-        and torch.cuda.get_device_capability(device) >= (8, 0)
         and find_spec("triton") is not None
     )
 
@@ -25,4 +31,4 @@ def has_fast_path(device: torch.device, dtype: torch.dtype) -> bool:
 @cache
 def is_hopper(device: torch.device) -> bool:
     """Such a card has more shared memory, a copy engine for tiles, and faster cuDNN attention."""
-    return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9
+    return capability(device) == 9

@@ -10,7 +10,7 @@ from .support import is_hopper
 
 TILINGS = {"forward": (64, 32, 4, 1), "queries": (32, 32, 4, 1), "keys": (32, 32, 4, 1)}
 """Each kernel's own tokens, the tokens of a turn of its loop, warps and stages, on any card."""
-HOPPER_TILINGS = {"forward": (128, 64, 8, 2), "queries": (128, 32, 8, 2), "keys": (64, 32, 8, 2)}
+HOPPER_TILINGS = {"forward": (128, 64, 8, 2), "queries": (128, 32, 8, 3), "keys": (32, 64, 4, 2)}
 
 
 @triton.jit

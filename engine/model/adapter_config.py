@@ -1,6 +1,7 @@
 """An adapter's settings, under peft's names: from the options, or from a peft folder."""
 
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,13 +16,18 @@ WEIGHTS_FILE = "adapter_model.safetensors"
 SUPPORTED = (
     "r", "lora_alpha", "lora_dropout", "target_modules", "exclude_modules", "use_rslora",
     "layers_to_transform", "layers_pattern", "rank_pattern", "alpha_pattern", "use_dora",
-    "modules_to_save", "trainable_token_indices", "target_parameters",
+    "modules_to_save", "trainable_token_indices", "target_parameters", "use_qalora",
+    "qalora_group_size",
 )  # fmt: skip
-_UNSUPPORTED = ("use_qalora", "layer_replication", "alora_invocation_tokens", "ensure_weight_tying")
+_UNSUPPORTED = ("layer_replication", "alora_invocation_tokens", "ensure_weight_tying")
 """Settings that change the result. The others that do so also show in the adapter's tensors."""
+SCATTERED = (
+    "use_qalora: act-order has scattered this checkpoint's groups, so no adapter could be merged "
+    "into its zero points. Use plain LoRA, or a checkpoint without desc_act."
+)
 
 
-def new_config(options: Options) -> LoraConfig:
+def new_config(options: Options, more_tokens: Sequence[int] = ()) -> LoraConfig:
     """all-linear stays in the list of targets until the model's own names replace it."""
     return LoraConfig(
         task_type="CAUSAL_LM",
@@ -36,8 +42,10 @@ def new_config(options: Options) -> LoraConfig:
         layers_to_transform=_numbers("layers_to_transform", options.layers_to_transform),
         modules_to_save=options.modules_to_save or None,
         trainable_token_indices=_numbers(
-            "trainable_token_indices", options.trainable_token_indices
+            "trainable_token_indices", [*options.trainable_token_indices, *map(str, more_tokens)]
         ),
+        use_qalora=options.use_qalora,
+        **{"qalora_group_size": options.qalora_group_size} if options.use_qalora else {},
     )
 
 
@@ -60,6 +68,22 @@ def read_config(folder: Path, option: str) -> LoraConfig:
     config.base_model_name_or_path = stored.get("base_model_name_or_path")
     config.revision = stored.get("revision")
     return config
+
+
+def settle_pooling(config: LoraConfig, stored: dict[str, Any], format_name: str) -> None:
+    """QA-LoRA merges only if each group of the GPTQ checkpoint lies within one pool of inputs."""
+    group = stored.get("group_size", 128)
+    if not format_name.startswith("gptq") or group < 1:
+        raise UserError(
+            f"use_qalora needs a GPTQ checkpoint with groups, and this is {format_name}."
+        )
+    if stored.get("desc_act") and not stored.get("static_groups"):
+        raise UserError(SCATTERED)
+    if config.use_dora:
+        raise UserError("Give use_qalora or use_dora, but not both.")
+    config.qalora_group_size = config.qalora_group_size or group
+    if config.qalora_group_size % group:
+        raise UserError(f"qalora_group_size must be a multiple of the checkpoint's, {group}.")
 
 
 def _numbers(option: str, words: list[str]) -> list[int] | None:

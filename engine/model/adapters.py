@@ -4,23 +4,23 @@ import hashlib
 import json
 import math
 import re
+from copy import deepcopy
 from dataclasses import dataclass, replace
 from pathlib import Path
-from pickle import UnpicklingError
 from typing import Any
 
 import torch
+from peft import LoraConfig
 from peft.tuners.tuners_utils import check_target_module_exists
 from peft.utils.other import get_pattern_key
-from safetensors import SafetensorError
-from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from ..config import Options
-from ..errors import UserError, first_line
-from .adapter_config import SUPPORTED, WEIGHTS_FILE, new_config, read_config
+from ..errors import UserError
+from .adapter_config import SUPPORTED
 from .architecture import Architecture
+from .linear import unpooled
 from .source import Source, seeded
+from .stored_adapter import Stored
 
 PREFIX = "base_model.model."
 LORA_SUFFIXES = {"a": "lora_A.weight", "b": "lora_B.weight", "magnitude": "lora_magnitude_vector"}
@@ -40,28 +40,38 @@ class Target:
     in_features: int
     out_features: int
     num_experts: int = 1
+    pool: int = 1
+    """The neighbouring inputs that QA-LoRA averages, and that share a column of A."""
 
     def name(self, part: str) -> str:
         return f"{PREFIX}{self.owner}.{LORA_SUFFIXES[part]}"
 
     def shape(self, part: str) -> tuple[int, ...]:
         ranks = self.rank * self.num_experts
-        shapes = {"a": (ranks, self.in_features), "b": (self.out_features, ranks)}
+        shapes = {"a": (ranks, self.in_features // self.pool), "b": (self.out_features, ranks)}
         return shapes.get(part, (self.out_features,))
 
 
 class Adapters:
     """All that a model trains, from the options or from a peft folder."""
 
-    def __init__(self, options: Options, model: Architecture, option: str = "init_adapter") -> None:
-        """`option` names the folder. Without one, only training's option makes new adapters."""
-        given = getattr(options, option)
-        self.seed, self.folder = options.seed, Path(given).expanduser() if given else None
-        self.config = read_config(self.folder, option) if self.folder else new_config(options)
-        self._tensors = _read_tensors(self.folder, option) if self.folder else {}
+    def __init__(
+        self,
+        config: LoraConfig,
+        stored: Stored | None,
+        model: Architecture,
+        seed: int,
+        trains: bool = True,
+    ) -> None:
+        """With nothing `stored`, only a model that `trains` gets new adapters."""
+        self.config, self.seed = deepcopy(config), seed
+        self.needs_order = trains and config.use_qalora
+        """Whether a checkpoint's groups must hold neighbouring inputs."""
+        self.folder = stored.folder if stored else None
+        self._tensors = stored.tensors if stored else {}
         self.saved = self._saved(model)
         """The modules that are trained whole."""
-        self.targets = self._targets(model) if given or option == "init_adapter" else {}
+        self.targets = self._targets(model) if stored or trains else {}
         self.rows = self._rows(model)
         """The trained token ids of the embedding and of the head. A tied head has no entry."""
 
@@ -89,8 +99,8 @@ class Adapters:
         """Whether the head and the embedding share their trained rows."""
         self.head_weights = self._weights_in(model.embedding if self.is_tied else model.head)
         self.num_weights = sum(map(math.prod, self.shapes.values()))
-        if self.folder:
-            self._check_tensors(self.folder, option, model)
+        if stored:
+            self._check_tensors(stored.folder, stored.option, model)
 
     def settings(self) -> dict[str, Any]:
         """What makes these the adapters that they are, under the options' names."""
@@ -130,6 +140,13 @@ class Adapters:
                 nn.init.kaiming_uniform_(tensor, a=math.sqrt(5), generator=generator)
         return tensor
 
+    def matrices(self, path: str) -> tuple[Tensor, Tensor]:
+        """A and B as plain LoRA with a scale of 1 would have them."""
+        target = self.targets[path]
+        return unpooled(self.initial(path, "a"), target.pool), self.initial(
+            path, "b"
+        ) * target.scale
+
     def channel_keys(self, path: str) -> Tensor:
         """The adapter's half of what decides its dropout masks."""
         keys = torch.empty(self.targets[path].in_features, dtype=torch.int32)
@@ -159,7 +176,12 @@ class Adapters:
             rank = ranks.get(get_pattern_key(ranks, path), config.r)
             alpha = alphas.get(get_pattern_key(alphas, path), config.lora_alpha)
             scale = alpha / (math.sqrt(rank) if config.use_rslora else rank)
-            return Target(owner, rank, scale, inputs, outputs, count)
+            pool = config.qalora_group_size if config.use_qalora else 1
+            if inputs % pool:
+                raise UserError(
+                    f"qalora_group_size {pool} does not divide {path}'s {inputs} inputs."
+                )
+            return Target(owner, rank, scale, inputs, outputs, count, pool)
 
         for path, shape in linears.items():
             if config.target_modules and check_target_module_exists(config, path):
@@ -266,17 +288,3 @@ def _aim_at_experts(config: Any, names: list[str]) -> None:
             "Experts take no lora_dropout, use_dora or layers_to_transform. Leave those out, or "
             "name only the attention's layers in lora_target_modules."
         )
-
-
-def _read_tensors(folder: Path, option: str) -> dict[str, Tensor]:
-    """Mapped, not read. Older peft wrote a .bin file."""
-    file = next(
-        (f for f in (folder / WEIGHTS_FILE, folder / "adapter_model.bin") if f.exists()),
-        folder / WEIGHTS_FILE,
-    )
-    try:
-        if file.suffix == ".bin":
-            return dict(torch.load(file, "cpu", weights_only=True, mmap=True))
-        return load_file(file)
-    except (OSError, SafetensorError, UnpicklingError, RuntimeError) as error:
-        raise UserError(f"{option}: cannot read {file}: {first_line(error)}") from None

@@ -95,13 +95,9 @@ def _compiled() -> Callable[..., Tensor]:
     return torch.compile(_fast_call, fullgraph=True, dynamic=False)
 
 
-def _call_norm(norm: nn.Module, hidden: Tensor) -> Any:
-    return norm(hidden)
-
-
 @cache
 def _compiled_norm() -> Callable[..., Tensor]:
-    return torch.compile(_call_norm, fullgraph=True, dynamic=False)
+    return torch.compile(lambda norm, hidden: norm(hidden), fullgraph=True, dynamic=False)
 
 
 def run_norm(norm: nn.Module, hidden: Tensor, chosen: Tensor, fast: bool) -> Any:

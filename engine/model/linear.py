@@ -22,6 +22,11 @@ class Dropout:
         self.token_keys: Tensor | None = None
 
 
+def unpooled(a: Tensor, pool: int) -> Tensor:
+    """QA-LoRA's A over single inputs. As in peft, it takes each pool's mean times their number."""
+    return a if pool == 1 else (a * (a.shape[1] / pool)).repeat_interleave(pool, dim=1)
+
+
 class Lora(Trained):
     """The float32 adapter of one linear layer. Under DoRA it has a magnitude too."""
 
@@ -125,7 +130,8 @@ class StackedLinear(Frozen):
         for width, rank in zip(self.stack.widths, self.stack.ranks, strict=True):
             if rank:
                 lora = next(adapters)
-                each_a.append(lora.a.to(dtype))
+                pool = self.stack.columns // lora.a.shape[1]
+                each_a.append(unpooled(lora.a, pool).to(dtype))
                 b = (lora.b * lora.scale).to(dtype)
                 blocks.append(functional.pad(b, (before, total - before - rank)))
                 before += rank

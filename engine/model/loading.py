@@ -13,6 +13,7 @@ from ..errors import UserError
 from ..kernels.formats import format_named
 from ..kernels.host import mapped
 from ..kernels.stacks import Stack
+from .adapter_config import SCATTERED
 from .adapters import LORA_SUFFIXES, PREFIX, ROWS_SUFFIX, Adapters
 from .architecture import EXPERT_MATRICES, SUITS_FP8, Architecture
 from .experts import ExpertMatrices, Experts
@@ -150,12 +151,15 @@ class Loader:
             for name in weights.under(path)
         }
         try:
-            return weight_format.restore(stored, torch.Size(shape))
+            parts = weight_format.restore(stored, torch.Size(shape))
         except (KeyError, ValueError) as error:
             raise UserError(
                 f"{path} in {weights.source.name} is not {self.quantization}, as its config says "
                 f"({error}). Name the model's 16-bit original, which is quantized as it loads."
             ) from None
+        if self.adapters.needs_order and "g_idx" in stored and stored["g_idx"].diff().min() < 0:
+            raise UserError(SCATTERED)
+        return parts
 
     def stored_expert(self, path: str, expert: int, shape: tuple[int, int, int]) -> list[Tensor]:
         """One expert's matrix. Stock loading leaves these in 16 bits, though they are the most."""

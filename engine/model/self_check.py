@@ -10,6 +10,7 @@ from transformers import AutoModelForCausalLM, PreTrainedConfig
 
 from ..config import Options
 from ..errors import UserError, first_line
+from .adapter_config import new_config
 from .adapters import Adapters
 from .architecture import Architecture, without_noise
 from .loading import Loader
@@ -22,8 +23,8 @@ MOST_WEIGHTS = 10**8
 TOLERANCE = 1e-3
 SEQUENCES = ([3, 9, 4, 7, 1, 8, 6, 2, 5, 9, 3, 4], [5, 2, 8], [6, 1, 7, 7, 2, 4, 8, 3])
 
-Packer = Callable[[Iterable[list[int]]], tuple[Tensor, Row]]
-"""Lays sequences end to end, in the order given."""
+Packer = Callable[[Iterable[tuple[list[int], list[int]]], torch.device], tuple[Tensor, Row]]
+"""Lays ids and their labels end to end, in the order given."""
 
 
 @dataclass
@@ -97,9 +98,10 @@ def _difference(config: PreTrainedConfig, pack: Packer) -> str | None:
         weight.copy_(noise * config.hidden_size**-0.5 if weight.dim() > 1 else weight + noise / 5)
 
     weights, cpu = Weights(_InMemory(stock.state_dict()), small), torch.device("cpu")
-    loader = Loader(small, Adapters(Options(), small), weights, "none", "exact", cpu)
+    adapters = Adapters(new_config(Options()), None, small, 0)
+    loader = Loader(small, adapters, weights, "none", "exact", cpu)
     layers = [Embedding(loader), *(Decoder(loader, i, False) for i in range(small.num_layers))]
-    input_ids, row = pack(SEQUENCES)
+    input_ids, row = pack(zip(SEQUENCES, SEQUENCES, strict=True), cpu)
     found = Head(loader).logits(
         run_layers(layers, input_ids, row), torch.arange(len(row.positions))
     )

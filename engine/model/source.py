@@ -47,6 +47,8 @@ class Source:
         self.trust_remote_code = trust_remote_code
         self.tokenizer_folder: Path | None = None
         """Where the tokenizer is, if not with the model."""
+        self.added_ids: list[int] = []
+        """The tokens whose rows must be trained, since the run adds them."""
         self._ahead: dict[str, Future[Tensor]] = {}
         config_file = None if folder.is_file() else self.find("config.json")
         if config_file is None and (name.endswith(".gguf") or any(folder.glob("*.gguf"))):
@@ -59,6 +61,8 @@ class Source:
             self.config: PreTrainedConfig = AutoConfig.from_pretrained(
                 config_file.parent, trust_remote_code=False
             )
+        self.num_stored_tokens: int = getattr(self.config.get_text_config(), "vocab_size", 0)
+        """The rows of the stored embedding. With added tokens, the config comes to have more."""
 
     @cached_property
     def quantization(self) -> dict[str, Any]:

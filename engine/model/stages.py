@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from ..config import HEAD_CHUNK_TOKENS
 from ..kernels.attention import MAX_HEAD_DIM
 from ..kernels.head import Projection, head_losses
 from ..kernels.support import has_fast_path
@@ -96,13 +97,31 @@ class Head(nn.Module):
             losses = trained_losses(chosen, head, self.tokens, row.targets)
         else:
             losses = head_losses(chosen, head, row.targets)
-        # In float64, where a difference of running sums loses nothing.
-        running = functional.pad(losses.index_select(0, row.picks).double().cumsum(0), (1, 0))
-        return running.index_select(0, row.pick_bounds).diff()
+        return by_sequence(losses, row)
 
     def _projection(self) -> Projection:
         own = self.whole.cast() if self.whole else {"weight": self.weight, "bias": self.bias}
         return Projection(own["weight"], own.get("bias"), *self._how)  # type: ignore[arg-type]
+
+
+def by_sequence(values: Tensor, row: Row) -> Tensor:
+    """The supervised tokens' values, summed in float64, where running sums lose nothing."""
+    running = functional.pad(values.index_select(0, row.picks).double().cumsum(0), (1, 0))
+    return running.index_select(0, row.pick_bounds).diff()
+
+
+class Judging(nn.Module):
+    """Gives each sequence's loss, beside how many of its targets are not the likeliest token."""
+
+    def __init__(self, head: Head) -> None:
+        super().__init__()
+        self.head = head
+
+    def forward(self, inputs: tuple[Tensor, ...]) -> Tensor:
+        hidden, row = inputs[0], Row(*inputs[1:])
+        chunks = row.supervised.split(HEAD_CHUNK_TOKENS // 8)  # these logits are in float32
+        likeliest = torch.cat([self.head.logits(hidden, each).argmax(dim=1) for each in chunks])
+        return torch.stack([self.head(inputs), by_sequence(likeliest != row.targets, row)], dim=1)
 
 
 def run_layers(layers: Iterable[nn.Module], x: Tensor, row: Row) -> Tensor:

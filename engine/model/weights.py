@@ -29,7 +29,9 @@ class Tensors(Protocol):
 
 
 class Weights:
-    def __init__(self, source: Tensors, architecture: Architecture) -> None:
+    def __init__(self, source: Tensors, architecture: Architecture, num_tokens: int = 0) -> None:
+        """Tables that are stored with `num_tokens` rows grow to the architecture's size."""
+        self._num_tokens = num_tokens
         self.source, self._architecture, skeleton = source, architecture, architecture.skeleton
         steps = get_model_conversion_mapping(skeleton)
         renamings = [step for step in steps if isinstance(step, WeightRenaming)]
@@ -52,6 +54,9 @@ class Weights:
         if name not in self.stored:
             raise UserError(f"The weights of {self.source.name} lack the tensor {name}.")
         tensor = self.source.read(self.stored[name])
+        model, path = self._architecture, name.rpartition(".")[0]
+        if path in (model.embedding, model.head) and len(tensor) == self._num_tokens:
+            tensor = _grown(tensor, len(model.part(path).weight))
         if shape is not None and tensor.shape != shape:
             raise UserError(
                 f"{name} in {self.source.name} has shape {tuple(tensor.shape)}, "
@@ -99,3 +104,11 @@ class Weights:
             name = self.table_name(path) if path in (model.embedding, model.head) else name
             if name not in self.stored and f"{path}.qweight" not in self.stored:
                 self.read(name)
+
+
+def _grown(table: Tensor, count: int) -> Tensor:
+    """As in transformers, a new token starts as the mean of the others."""
+    if count <= len(table):
+        return table
+    mean = sum(rows.float().sum(dim=0) for rows in table.split(4096)) / len(table)
+    return torch.cat([table, mean.to(table.dtype).expand(count - len(table), *table.shape[1:])])  # type: ignore[union-attr]

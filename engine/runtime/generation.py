@@ -1,7 +1,7 @@
 """Continues many prompts at once. All ranks keep the same books, and hear each round's tokens."""
 
 from collections import deque
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from heapq import heappop, heappush
 
@@ -44,8 +44,15 @@ class Generator:
     lane_tokens: int
     num_started: int = 0
 
-    def tokens(self, prompts: Sequence[list[int]]) -> Iterator[tuple[int, list[int], bool]]:
-        """Whenever a prompt gains a token: its index, its new tokens, and whether it ends."""
+    def tokens(
+        self,
+        prompts: Sequence[list[int]],
+        stops: Callable[[int, list[int]], bool] = lambda *_: False,
+    ) -> Iterator[tuple[int, list[int], bool]]:
+        """Whenever a prompt gains a token: its index, its new tokens, and whether it ends.
+
+        From the first two, `stops` may end it sooner.
+        """
         waiting, free = deque(enumerate(prompts)), list(range(self.num_lanes))
         active: list[_Stream] = []
         while waiting or active:
@@ -60,12 +67,14 @@ class Generator:
             for stream in active.copy():
                 stream.ids.append(token := chosen[stream.index])
                 stream.new.append(token)
-                is_full = len(stream.ids) == self.lane_tokens
                 ends = token in self.end_tokens or len(stream.new) == self.options.max_new_tokens
-                if ends or is_full:
+                ends = (
+                    ends or len(stream.ids) == self.lane_tokens or stops(stream.index, stream.new)
+                )
+                if ends:
                     active.remove(stream)
                     heappush(free, stream.lane)
-                yield stream.index, stream.new, ends or is_full
+                yield stream.index, stream.new, ends
 
     def _round(self, active: list[_Stream]) -> dict[int, int]:
         """New prompts fill several rows, which overlap on the stages. The others take a step.

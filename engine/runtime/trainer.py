@@ -36,6 +36,7 @@ class Trainer:
         profile: Profile,
         steps: Steps,
         options: Options,
+        may_share: bool,
     ) -> None:
         self._world, self._steps, self._meter = world, steps, Meter(world.device)
         self._adapter, self._executor, plan = stage.adapter, stage.executor, stage.executor.plan
@@ -47,8 +48,7 @@ class Trainer:
         self._batcher = MicroBatcher.of(plan, profile, self._replica, options.seed)
         with world.agreeing():  # a rank may be refused its pinned memory
             self._reference = Reference(module) if steps.examples.are_pairs else None
-        self._may_share = options.share_prefixes and profile.model.replays
-        self._beta = options.beta
+        self._may_share, self._beta = may_share, options.beta
         row_tokens = min(plan.micro_batch_tokens, plan.largest_row)  # what memory is planned for
         self._validation_batcher = replace(self._batcher, row_tokens=row_tokens, bucketed=False)
         self.spans: list[Span] = []

@@ -145,13 +145,6 @@ class World:
         if first := next(filter(None, self.gather(message)), None):
             raise UserError(first)
 
-    def least_capability(self) -> float | None:
-        """The compute capability of the oldest card; None on the CPU."""
-        if self.device.type != "cuda":
-            return None
-        major, minor = min(self.gather(torch.cuda.get_device_capability()))
-        return float(f"{major}.{minor}")
-
     def free_bytes(self) -> int:
         """The memory that this rank's tensors could take now."""
         if self.device.type == "cuda":

@@ -3,11 +3,14 @@
 import json
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
+from ..errors import UserError
+from ..kernels.grouped import FRACTIONAL
 from ..kernels.stacks import Stack
 from ..model.adapters import PREFIX, ROWS_SUFFIX
 from ..model.experts import split_adapter
@@ -23,7 +26,17 @@ def is_untied(loader: Loader) -> bool:
     return model.tied and bool({model.embedding, model.head} & set(loader.adapters.saved))
 
 
-def merged_tensors(loader: Loader, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
+def fractional_settings(loader: Loader, stored: dict[str, Any]) -> dict[str, Any]:
+    """The quantization_config of a GPTQ model whose zero points have taken in a QA-LoRA adapter."""
+    if not loader.adapters.config.use_qalora or not loader.quantization.startswith("gptq"):
+        raise UserError("merge_into zero_points is for a QA-LoRA adapter and its GPTQ base.")
+    sizes = {"bits": stored["bits"], "group_size": stored.get("group_size", 128)}
+    return {"quant_method": "gptq", "checkpoint_format": FRACTIONAL, **sizes}
+
+
+def merged_tensors(
+    loader: Loader, dtype: torch.dtype, into_zero_points: bool = False
+) -> Iterator[tuple[str, Tensor]]:
     """Under the checkpoint's own names. The loader's format is the one that is merged into."""
     model, weights = loader.architecture, loader.weights
     assert weights
@@ -33,6 +46,10 @@ def merged_tensors(loader: Loader, dtype: torch.dtype) -> Iterator[tuple[str, Te
             own = weights.under(path)
             done |= set(own) - ({f"{path}.bias"} if model.part(path).bias is not None else set())
             stored_path = weights.stored[own[0]].removesuffix(own[0].removeprefix(path))
+            if into_zero_points:
+                for part, values in _shifted(loader, path, shape).items():
+                    yield f"{stored_path}.{part}", values.cpu()
+                continue
             weight = _merged(loader, path, shape).to("cpu", dtype)
             yield f"{stored_path}.weight", weight.T if model.is_transposed(path) else weight
         for path, size in model.experts(index).items():
@@ -87,19 +104,35 @@ def write_shards(folder: Path, tensors: Iterable[tuple[str, Tensor]]) -> None:
 def _merged_experts(loader: Loader, path: str, shape: tuple[int, int, int]) -> Iterator[Tensor]:
     stack, adapters = Stack(loader.quantization, shape[2], shape[1:2], (0,)), loader.adapters
     if target := adapters.targets.get(path):
-        a, b = (adapters.initial(path, part).to(loader.device) for part in "ab")
+        a, b = (each.to(loader.device) for each in adapters.matrices(path))
         a, b = split_adapter(a, b, shape[0])
     for expert in range(shape[0]):
         weight = stack.expand(loader.stored_expert(path, expert, shape), torch.float32).float()
-        yield weight.addmm_(b[expert], a[expert], alpha=target.scale) if target else weight
+        yield weight.addmm_(b[expert], a[expert]) if target else weight
+
+
+def _shifted(loader: Loader, path: str, shape: tuple[int, int]) -> dict[str, Tensor]:
+    """A weight is (code - zero) x scale, and a group's weights all gain the same."""
+    words, table, groups = loader.stored(path, shape)
+    scales, zeros = table.float().unbind(dim=2)
+    if path in loader.adapters.targets:
+        a, b = (each.to(table.device) for each in loader.adapters.matrices(path))
+        by_group = a.new_zeros(len(a), len(table)).index_copy_(1, groups.long(), a)
+        if not by_group[:, groups].equal(a):
+            raise UserError(
+                f"merge_into: the groups of {path} do not lie within the adapter's pools."
+            )
+        scales = scales.masked_fill(scales == 0, 2.0**-60)
+        zeros = zeros - (b @ by_group).T / scales
+    return {"qweight": words, "scales": scales, "zeros": zeros, "g_idx": groups}
 
 
 def _merged(loader: Loader, path: str, shape: tuple[int, int]) -> Tensor:
     stack, adapters = Stack(loader.quantization, shape[1], shape[:1], (0,)), loader.adapters
     weight = stack.expand(loader.stored(path, shape), torch.float32).float()
     if target := adapters.targets.get(path):
-        a, b = (adapters.initial(path, part).to(weight.device) for part in "ab")
-        weight.addmm_(b, a, alpha=target.scale)
+        a, b = (each.to(weight.device) for each in adapters.matrices(path))
+        weight.addmm_(b, a)
         if adapters.config.use_dora:
             magnitude = adapters.stored(target.name("magnitude"))
             assert magnitude is not None
