@@ -57,7 +57,7 @@ def main() -> None:
             for file, on in product(files, (True, False))
         ]
         if has_gpu:
-            list(in_turn([training(run, 1, 10, args.room > 0) for run in runs], args.room))
+            list(in_turn([training(run, 1, 12, args.room > 0) for run in runs], args.room))
         else:
             ranks.train_each(2, runs, gpu=False)
         found = []

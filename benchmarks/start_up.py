@@ -1,4 +1,4 @@
-"""From launch to the first step of the 8B shape in 24 GiB of a GPU: with empty caches, then with full ones.
+"""From launch to the first step of the 8B shape in 24 GiB: with empty caches, then full ones.
 
 Also loading alone, beside stock `from_pretrained`, each in a process of its own.
 """
