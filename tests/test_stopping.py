@@ -1,21 +1,26 @@
 """Signals, lost ranks, stalls and bad links: each ends in one message, with no process left."""
 
+import gc
 import ipaddress
 import os
 import signal
 import subprocess
 import time
+import weakref
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import combinations
 
 import psutil
 import pytest
+import torch
 from hypothesis import given as drawn
 from hypothesis import strategies as st
 
 from benchmarks import ranks
 from benchmarks.ranks import flags, metrics
 from engine.runtime import links
+from engine.runtime.pulse import whereabouts
 from engine.storage.checkpoints import checkpoints_in
 
 from . import faults, oracle
@@ -175,3 +180,19 @@ def test_no_access_token_is_written(given, tmp_path, monkeypatch):
     monkeypatch.setenv("HF_TOKEN", "hf_madeUpForThisTest")
     ended(1, given | {"partition": "auto"}, tmp_path)
     assert not any(b"hf_madeUp" in f.read_bytes() for f in tmp_path.rglob("*") if f.is_file())
+
+
+def test_looking_at_the_stack_keeps_no_tensor_alive():
+    """The collector may not come round before a card is full."""
+
+    def compute():
+        tensor = torch.ones(1)
+        with ThreadPoolExecutor() as pulse:
+            assert "in compute" in pulse.submit(whereabouts).result()[0]
+        return weakref.ref(tensor)
+
+    gc.disable()
+    try:
+        assert compute()() is None
+    finally:
+        gc.enable()

@@ -48,16 +48,19 @@ class Pulse:
 
 def whereabouts() -> tuple[str, int]:
     """The main thread's innermost frames; and a number for where it, and autograd, are."""
-    frames, main = sys._current_frames(), threading.main_thread()
-    named = {each.ident for each in threading.enumerate() if not each.name.startswith("Dummy")}
-    working = [frames[ident] for ident in frames if ident == main.ident or ident not in named]
+    main = threading.main_thread().ident or 0
+    idle = {each.ident for each in threading.enumerate() if not each.name.startswith("Dummy")}
+    # No frame is kept in a variable: its tensors would outlive its call, and fill the card.
+    stacks = {
+        ident: [(frame.f_code, line, frame.f_lasti) for frame, line in walk_stack(innermost)]
+        for ident, innermost in sys._current_frames().items()
+        if ident == main or ident not in idle
+    }
     lines = [
-        f"    {os.path.join(*Path(frame.f_code.co_filename).parts[-2:])}:{line} in "
-        f"{frame.f_code.co_name}"
-        for frame, line in walk_stack(frames[main.ident or 0])
+        f"    {os.path.join(*Path(code.co_filename).parts[-2:])}:{line} in {code.co_name}"
+        for code, line, _ in stacks[main][:STACK_FRAMES]
     ]
-    position = hash(tuple((frame.f_code, frame.f_lasti) for frame in working))
-    return "\n".join(lines[:STACK_FRAMES]), position
+    return "\n".join(lines), hash(tuple(stack[0] for stack in stacks.values()))
 
 
 class Watchdog:
