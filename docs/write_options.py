@@ -18,8 +18,8 @@ INTRODUCTION = """# Options
 Give an option as a flag (`--lora_r 32`, or `--lora-r 32`), or as a line of a YAML file named by
 `--config` (`lora_r: 32`). Flags win over the file. A run's `resolved_config.yaml` is such a file.
 The last groups belong to single commands: Launch to those that start ranks, Plan to `plan`,
-Preview to `preview`, Use to `evaluate` and `generate`, Generate to `generate`, and Output to all
-four. `merge` and `export` take only the options under Merge.
+Preview to `preview`, Use to `evaluate` and `generate`, Evaluate and Generate to one of them, and
+Output to all four. `merge` and `export` take only the options under Merge.
 
 This page is written by `python docs/write_options.py`.
 """

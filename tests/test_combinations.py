@@ -49,8 +49,6 @@ def inputs(draw, folder):
         model = tiny.write_family(folder / "model", family.split()[0], **FAMILIES[family])
     kind = draw.choice(list(ADAPTERS))
     settings = ADAPTERS[kind]
-    if family == "gpt_neox" and kind == "head":
-        settings = settings | {"modules_to_save": ["embed_out", "lm_head"]}
     if family in ("mixtral", "qwen3_moe"):
         on_experts = {} if kind in ("dora", "dropout") else {"target_parameters": EXPERTS}
         settings = settings | {"target_modules": ["q_proj", "o_proj"]} | on_experts
