@@ -45,7 +45,11 @@ def main() -> None:
             "recompute": "none",
         }
         names = ["naive", *args.schedules]
-        runs = [common | {"schedule": n, "output_dir": Path(scratch, n)} for n in names]
+        traces = {name: Path(scratch, f"{name}.json") for name in names}
+        runs = [
+            common | {"schedule": n, "output_dir": Path(scratch, n), "trace": traces[n]}
+            for n in names
+        ]
         if args.room:
             list(
                 in_turn(
@@ -55,13 +59,14 @@ def main() -> None:
         else:
             ranks.train_each(args.ranks, runs, gpu=num_cards > 0)
         found = [{"label": name, **ranks.outcome(Path(scratch, name))} for name in names]
+        title = f"{args.shape} shape on {args.ranks} {where}, {args.micro_batches} micro-batches"
+        results.save_steps(args.output / f"overlap_{args.ranks}_steps.png", title, traces)
         if num_cards == args.ranks:
             write_checkpoint(model, args.shape, "cpu")
             stock = peer.command("device_map", model, rows, args.micro_batches, ["none:1"], {})
             found += json.loads((dict(in_turn([Command(*stock)]))[0] or "[]").splitlines()[-1])
     for result in found:
         result["note"] = f"{result['tokens_per_second'] / found[0]['tokens_per_second']:.2f}x"
-    title = f"{args.shape} shape on {args.ranks} {where}, {args.micro_batches} micro-batches"
     results.save_rates(args.output / f"overlap_{args.ranks}", title, found)
     results.show(found)
 

@@ -43,6 +43,32 @@ def save_rates(file: Path, title: str, results: list[dict[str, Any]]) -> None:
     figure.savefig(file.with_suffix(".png"), dpi=110)
 
 
+def save_steps(file: Path, title: str, traces: dict[str, Path]) -> None:
+    """The passes in each of these Perfetto traces, on one time axis."""
+    figure = Figure(figsize=(8, 0.8 + 0.7 * len(traces)), layout="constrained")
+    for axes, (name, trace) in zip(
+        figure.subplots(len(traces), sharex=True), traces.items(), strict=True
+    ):
+        passes = [
+            e for e in json.loads(trace.read_text())["traceEvents"] if e.get("cat") == "compute"
+        ]
+        axes.barh(
+            [f"rank {each['pid']}" for each in passes],
+            [each["dur"] / 1e6 for each in passes],
+            left=[each["ts"] / 1e6 for each in passes],
+            color=["tab:orange" if each["args"]["backward"] else "tab:blue" for each in passes],
+            edgecolor="white",
+            linewidth=0.4,
+        )
+        axes.set_ylabel(name)
+        axes.invert_yaxis()
+    axes.set_xlabel(
+        f"Seconds of one measured step: {title}. Blue is forward, orange backward.", size=8
+    )
+    file.parent.mkdir(parents=True, exist_ok=True)
+    figure.savefig(file, dpi=110)
+
+
 def show(results: list[dict[str, Any]], prefix: str = "") -> None:
     for result in results:
         print(f"{prefix}{result['label']:<44} {_figure(result)}", flush=True)

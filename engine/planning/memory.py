@@ -19,6 +19,8 @@ POOL_BYTES = 48 * 2**20
 """What a graph's memory pool loses to whole pages."""
 ALLOCATOR_SHARE = 0.055
 """What the allocator holds beyond the tensors, as a share of them."""
+UNEVEN_ALLOCATOR_SHARE = 0.08
+"""The same where rows differ in length, and so leave holes."""
 
 Moments = Collection[Sequence[int]]
 """The rows in flight in each of a stage's chunks, whenever the stage is fullest."""
@@ -140,10 +142,6 @@ class Footprint:
             rows = min(HEAD_SLICE_ROWS, self.model.vocabulary) + 2 * HEAD_CHUNK_TOKENS
             fetched += 2 * rows * self.model.hidden * self.model.value_bytes
         return max(working + transfers, loading) + fetched + LIBRARY_BYTES
-
-    def reserve(self, chunks: Sequence[Chunk], tensors: int) -> int:
-        """What the allocator holds beyond them. A small tensor may split the logits' old block."""
-        return int(max(ALLOCATOR_SHARE * tensors, 1.1 * self.head_workspace * chunks[-1].has_head))
 
     def _tables(self, count: int) -> int:
         return (min(count, 1) if self.model.tied else count) * self.model.table_bytes

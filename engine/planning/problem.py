@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import NamedTuple
 
-from .memory import Chunk, Footprint
+from .memory import ALLOCATOR_SHARE, UNEVEN_ALLOCATOR_SHARE, Chunk, Footprint
 from .offload import Allowance, Level, Offload, Saving, savings
 from .profiles import Card, Profile
 from .rows import Rows, Seconds
@@ -54,6 +54,8 @@ class Problem:
         self.model, self.link = workload.model, profile.link
         self.schedule, self.rows, self.recompute = schedule, rows, recompute
         self.allowance, self._paired = allowance, workload.paired
+        is_even = workload.shortest == workload.longest
+        self._reserve = ALLOCATOR_SHARE if is_even else UNEVEN_ALLOCATOR_SHARE
         self.num_layers = workload.model.num_layers
         self.num_stages, self.num_chunks = schedule.num_stages, len(schedule.placement)
         width = rows.num_replicas
@@ -200,7 +202,7 @@ class Problem:
             working = footprint.working(chunks, moments, self.rows.most_full)
         weights = footprint.weights(chunks)
         tensors = weights + footprint.beside_weights(chunks, working, self.num_stages > 1)
-        peak = tensors + footprint.reserve(chunks, tensors) + card.context_bytes
+        peak = tensors + int(self._reserve * tensors) + card.context_bytes
         host = footprint.on_host(chunks, moments) if any(any(c.offload) for c in chunks) else 0
         return Load(chunks, seconds, weights, tensors, peak, max(0, peak - card.memory_bytes), host)
 
