@@ -1,6 +1,7 @@
 """New adapters of each kind start as the base, and mean the same in stock peft."""
 
 import json
+import shutil
 
 import pytest
 import torch
@@ -99,8 +100,12 @@ def test_added_tokens_grow_the_model_are_learned_and_go_with_the_adapter(fresh, 
     assert stock(input_ids=torch.tensor([ids])).logits[0, -1].argmax() == len(TOKENIZER)
     assert_same_logits(merged(run, dtype="float32"), stock)
     assert len(AutoTokenizer.from_pretrained(run / "merged")) == len(TOKENIZER) + 2
-    asked = {"adapter": run / "checkpoint-60", "prompt": "<y z>", "temperature": 0}
+    alone = shutil.copytree(run / "checkpoint-60", tmp_path / "alone")
+    asked = {"adapter": alone, "prompt": "<y z>", "temperature": 0}
     assert printed(2, "generate", asked, tmp_path)[0]["text"] == "[X]"
     assert len(job_of(model, init_adapter=str(run)).source.tokenizer) == len(TOKENIZER) + 2
     with pytest.raises(UserError, match="the adapter was trained without new"):
         job_of(model, init_adapter=str(run), added_tokens=["new"])
+    (alone / "state.json").unlink()
+    with pytest.raises(UserError, match="has tokens that the model's tokenizer lacks"):
+        job_of(model, init_adapter=str(alone))

@@ -1,5 +1,6 @@
 """The commands as users start them. A rank is slow to start, so a launch proves several things."""
 
+import base64
 import json
 import os
 import subprocess
@@ -11,6 +12,7 @@ from types import SimpleNamespace
 
 import psutil
 import pytest
+import torch
 import yaml
 from huggingface_hub.errors import EntryNotFoundError
 from transformers import LlamaConfig
@@ -167,6 +169,26 @@ def test_stagetune_train_repeats_a_run_from_its_resolved_config(run, tmp_path):
     oracle.assert_matches(run.options | {"output_dir": tmp_path / "again"})
     again = yaml.safe_load((tmp_path / "again" / config.name).read_text())
     assert again == yaml.safe_load(config.read_text()) | {"output_dir": "again"}
+
+
+def test_two_runs_start_side_by_side_on_ports_of_their_own(options, tmp_path):
+    command = [program("stagetune"), "train", "--num_gpus", 2, *flags(options), "--output_dir"]
+    with started(*command, tmp_path / "first") as first:
+        launch(*command, tmp_path / "second")
+        first.communicate(timeout=PATIENCE_SECONDS)
+    assert first.returncode == 0
+    assert [len(ranks.metrics(tmp_path / name)) for name in ("first", "second")] == [2, 2]
+
+
+def test_the_launcher_gets_only_the_visible_cards(monkeypatch):
+    calls = []
+    monkeypatch.setattr(os, "environ", os.environ | {"CUDA_VISIBLE_DEVICES": "2,3"})
+    monkeypatch.setattr(os, "execv", lambda _, arguments: calls.extend(arguments))
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(sys, "argv", ["stagetune", "train"])
+    main()
+    (world,) = (each.partition("=")[2] for each in calls if each.startswith("--world_info"))
+    assert json.loads(base64.urlsafe_b64decode(world)) == {"localhost": ["2", "3"]}
 
 
 def test_torchrun_trains_like_the_oracle(options, tmp_path):

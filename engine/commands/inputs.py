@@ -32,7 +32,7 @@ def open_model(options: Options) -> Model:
     file = run_file(name, "tokenizer_config.json")
     if file and adapter and (option == "adapter" or adapter.num_tokens()):
         source.tokenizer_folder = file.parent
-    add_tokens(source, options.added_tokens, adapter)
+    add_tokens(source, options.added_tokens or _recorded(name).get("added_tokens", []), adapter)
     return Model(source, adapter)
 
 
@@ -50,12 +50,19 @@ class Trained(NamedTuple):
 
 def trained_in(adapter: str) -> Trained | None:
     """How a run or a checkpoint held its base. Another program's adapter does not say."""
+    found = _recorded(adapter)
+    has_all = found.keys() >= set(Trained._fields)
+    return Trained(*(found[key] for key in Trained._fields)) if has_all else None
+
+
+def _recorded(adapter: str | None) -> dict[str, Any]:
+    """A checkpoint's settings, or else a run's plan."""
     for name in (STATE_FILE, PLAN_FILE):
         if file := run_file(adapter, name):
-            with suppress(OSError, ValueError, TypeError, KeyError, AttributeError):
+            with suppress(OSError, ValueError, TypeError, AttributeError):
                 stored = json.loads(file.read_bytes())
-                return Trained(*(stored.get("settings", stored)[key] for key in Trained._fields))
-    return None
+                return dict(stored.get("settings", stored))
+    return {}
 
 
 def with_runs_base(given: dict[str, Any]) -> dict[str, Any]:

@@ -13,18 +13,18 @@ from ..config import MergeOptions, UseOptions
 from ..disk import check_room
 from ..errors import UserError
 from ..model.adapter_config import CONFIG_FILE, WEIGHTS_FILE
-from ..model.source import MERGED_KEY
+from ..model.source import MERGED_KEY, Source
 from ..reporting.progress import open_console, working
 from ..storage.files import save_arrays, whole, writing
 from ..storage.merging import fractional_settings, is_untied, merged_tensors, write_shards
-from .inputs import trained_in, with_runs_base
+from .inputs import run_file, trained_in, with_runs_base
 from .job import Job
 
-TOKENIZER_FILES = (
+COPIED = (
     "tokenizer.json", "tokenizer.model", "tokenizer_config.json", "special_tokens_map.json",
     "added_tokens.json", "vocab.json", "merges.txt", "chat_template.json", "chat_template.jinja",
+    "generation_config.json", "preprocessor_config.json", "processor_config.json",
 )  # fmt: skip
-OTHER_FILES = ("generation_config.json", "preprocessor_config.json", "processor_config.json")
 
 
 def merge(options: MergeOptions) -> None:
@@ -72,16 +72,16 @@ def merge(options: MergeOptions) -> None:
 
 
 def _copy_tokenizer(job: Job, folder: Path) -> None:
-    """The base's files with the run's chat template; or if tokens were trained, the run's."""
-    run, has_tokens = job.source.tokenizer_folder, job.adapters.rows or job.source.added_ids
-    for name in TOKENIZER_FILES + OTHER_FILES:
-        is_runs = name == "chat_template.jinja" or (has_tokens and name in TOKENIZER_FILES)
-        if (
-            file := run / name
-            if run and is_runs and (run / name).is_file()
-            else job.source.find(name)
-        ):
+    """The base's files, with the run's chat template and any tokens that it added."""
+    source = job.source
+    for name in COPIED:
+        trained = name == "chat_template.jinja" and run_file(str(job.adapters.folder), name)
+        if file := trained or source.find(name):
             shutil.copyfile(file, folder / name)
+    if (job.adapters.rows or source.added_ids) and (own := source.tokenizer) is not None:
+        base = Source(source.name, source.revision, source.trust_remote_code).tokenizer
+        if base is None or own.get_added_vocab().keys() - base.get_added_vocab().keys():
+            own.save_pretrained(folder)
 
 
 def export(options: MergeOptions) -> None:
@@ -117,10 +117,8 @@ def _open(options: MergeOptions, default_name: str) -> tuple[Job, Path]:
     trained = trained_in(options.adapter) if options.merge_into == "dequantized" else None
     quantization = options.quantization if options.merge_into == "dequantized" else None
     given["quantization"] = quantization or (None if trained else "none")
-    use, adapter = (
-        UseOptions(**with_runs_base(given)),
-        Path(options.adapter).expanduser().absolute(),
-    )
+    use = UseOptions(**with_runs_base(given))
+    adapter = Path(options.adapter).expanduser().absolute()
     output = adapter / default_name
     if adapter.name.startswith("checkpoint-"):  # inside it, the model would be pruned with it
         output = adapter.with_name(f"{default_name}-{adapter.name}")

@@ -24,7 +24,7 @@ from .job import Job
 _HELD = (
     "matmul", "max_length", "shuffle", "seed", "train_on_inputs", "val_set_size", "optim",
     "learning_rate", "lr_scheduler_type", "warmup_steps", "weight_decay", "max_grad_norm",
-    "loraplus_lr_ratio",
+    "loraplus_lr_ratio", "added_tokens",
 )  # fmt: skip
 """Options that decide the result as they stand. Others do so through the inputs' fingerprints."""
 _FREE_IN_A_NEW_FOLDER = {"learning_rate", "lr_scheduler_type", "warmup_steps", "num_steps"}
