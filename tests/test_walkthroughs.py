@@ -4,6 +4,7 @@ import json
 import re
 import shlex
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -44,16 +45,16 @@ def folder(files, tmp_path_factory):
     return root
 
 
-@pytest.mark.parametrize(
-    ("section", "result"),
-    zip(SECTIONS, ["runs/mine/merged", "runs/sheet/loss.svg", "step.json"], strict=True),
-    ids=["alpaca-lora", "spreadsheet", "partitioner"],
-)
-def test_a_walkthrough_runs_as_written(folder, section, result):
-    script = "".join(re.findall(r"```sh\n(.*?)```", section, re.DOTALL)).replace("\\\n", "")
-    for name, *arguments in map(shlex.split, script.splitlines()):
-        launch(program(name), *arguments, cwd=folder)
-    assert (folder / result).exists()
+def test_the_walkthroughs_run_as_written(folder):
+    def follow(section):
+        script = "".join(re.findall(r"```sh\n(.*?)```", section, re.DOTALL)).replace("\\\n", "")
+        for name, *arguments in map(shlex.split, script.splitlines()):
+            launch(program(name), *arguments, cwd=folder)
+
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(follow, SECTIONS))
+    for result in ("runs/mine/merged", "runs/sheet/loss.svg", "step.json"):
+        assert (folder / result).exists()
 
 
 @pytest.mark.parametrize("file", sorted(ROOT.glob("examples/*.yaml")), ids=lambda file: file.stem)
