@@ -166,6 +166,8 @@ def prepare_libraries() -> None:
     if "PYTORCH_ALLOC_CONF" not in os.environ:
         os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
+    os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
     # Otherwise every rank warns that each pair of ranks gets a communicator, as is intended.
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
     import torch
