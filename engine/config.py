@@ -103,7 +103,8 @@ class Options:
     trainable_token_indices: list[str] = _option(
         "Adapter", [], "Token ids whose rows of the embedding and the head are trained.")
     added_tokens: list[str] = _option(
-        "Adapter", [], "Text to add to the tokenizer as single tokens, whose rows are trained.")
+        "Adapter", [], "Tokens to add to the tokenizer, whose rows are trained. Each is taken as "
+        "written, commas and brackets included.")
     init_adapter: str | None = _option(
         "Adapter", None, "A peft folder to start from. Its settings replace those above.")
 
@@ -234,6 +235,8 @@ class Options:
                 "Give batch_size, or per_device_train_batch_size and gradient_accumulation_steps, "
                 "but not both."
             )
+        if self.qalora_group_size and not self.use_qalora:
+            raise UserError("qalora_group_size needs use_qalora.")
         if self.validation_file and self.val_set_size:
             raise UserError("Give validation_file or val_set_size, but not both.")
         self.column_names()

@@ -109,3 +109,15 @@ def test_added_tokens_grow_the_model_are_learned_and_go_with_the_adapter(fresh, 
     (alone / "state.json").unlink()
     with pytest.raises(UserError, match="has tokens that the model's tokenizer lacks"):
         job_of(model, init_adapter=str(alone))
+
+
+def test_added_tokens_that_could_not_be_told_apart_or_read_are_refused(files, tmp_path):
+    """The table has room for more tokens than the tokenizer has."""
+    TOKENIZER.save_pretrained(model := shutil.copytree(files.tied, tmp_path / "m"))
+    for table in ("embed_tokens", "lm_head"):
+        with pytest.raises(UserError, match=r"names both model\.embed_tokens and lm_head"):
+            job_of(model, added_tokens=["<a>"], modules_to_save=[table])
+    bare = tiny.write_adapter(tmp_path / "a", model, trainable_token_indices=[len(TOKENIZER)])
+    with pytest.raises(UserError, match="has tokens that the model's tokenizer lacks"):
+        job_of(model, init_adapter=str(bare))
+    assert job_of(model, init_adapter=str(bare), added_tokens=["<a>"]).source.added_names == ["<a>"]

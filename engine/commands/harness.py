@@ -18,6 +18,9 @@ from ..errors import UserError, first_line
 from ..model.stages import Head, Judging
 from .using import Pipeline
 
+_SAMPLING = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "repetition_penalty": 1.0}
+"""The settings that a task may give, and their values if it does not."""
+
 
 def run_tasks(pipeline: Pipeline, options: EvaluateOptions) -> dict[str, dict[str, float]]:
     """Each task's metrics, on rank 0."""
@@ -102,8 +105,10 @@ class _Model(TemplateLM):
                 raise UserError(
                     f"answers of {given['max_gen_toks']} tokens need a larger max_length."
                 )
-            settings = {"max_new_tokens": given["max_gen_toks"], "top_p": given.get("top_p", 1)}
-            settings |= {"temperature": given.get("temperature", 1), "top_k": given.get("top_k", 0)}
+            settings = _SAMPLING | {name: given[name] for name in _SAMPLING.keys() & given.keys()}
+            settings["max_new_tokens"] = given["max_gen_toks"]
+            if given.get("num_beams", 1) > 1:
+                raise UserError("beam search is not supported.")
             prompt = self.tok_encode(request.args[0])[-room:] or [self.prefix_token_id]
             alike[tuple(settings.items())].append((index, prompt, given["until"]))
         for items, each in alike.items():

@@ -10,7 +10,7 @@ from ..errors import UserError
 from ..model.adapter_config import read_config
 from ..model.source import Source
 from ..model.stored_adapter import Stored
-from ..model.tokens import add_tokens
+from ..model.tokens import add_tokens, check_tokenizer
 from ..storage.checkpoints import STATE_FILE
 from ..storage.run_folder import PLAN_FILE
 
@@ -32,7 +32,11 @@ def open_model(options: Options) -> Model:
     file = run_file(name, "tokenizer_config.json")
     if file and adapter and (option == "adapter" or adapter.num_tokens()):
         source.tokenizer_folder = file.parent
-    add_tokens(source, options.added_tokens or _recorded(name).get("added_tokens", []), adapter)
+    recorded = _recorded(name)
+    names = dict.fromkeys([*recorded.get("added_tokens", []), *options.added_tokens])
+    add_tokens(source, list(names), adapter)
+    if adapter and not file and not recorded:
+        check_tokenizer(source, adapter)
     return Model(source, adapter)
 
 

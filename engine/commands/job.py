@@ -27,6 +27,7 @@ from ..model.row import Row
 from ..model.self_check import self_check
 from ..model.source import MERGED_KEY
 from ..model.stages import compiles
+from ..model.tokens import check_tables
 from ..model.trained import is_untrained
 from ..model.weights import Weights
 from ..planning.advice import eight_bit_gains, offload_price, why_idle, why_not_fit
@@ -151,6 +152,8 @@ class Job:
         """A model that is only used has none but a stored one."""
         options, is_used = self.options, isinstance(self.options, UseOptions)
         config = self._adapter.config if self._adapter else new_config(options, more_tokens)
+        if self.source.added_names and not self._adapter:
+            check_tables(self.architecture, options.modules_to_save)
         if config.use_qalora and not is_used:
             settle_pooling(config, self.source.quantization, self.quantization)
         return Adapters(config, self._adapter, self.architecture, options.seed, not is_used)
@@ -207,6 +210,7 @@ class Job:
             "num_weights": self.architecture.num_weights + num_trainable,
             "num_trainable": num_trainable,
             "needs_merge": self.adapters.why_merge(),
+            "added_tokens": self.source.added_names,
             "objective": "dpo" if self.workload.paired else "sft",
             "batch_size": self.batch_size,
         }

@@ -24,7 +24,7 @@ from .job import Job
 _HELD = (
     "matmul", "max_length", "shuffle", "seed", "train_on_inputs", "val_set_size", "optim",
     "learning_rate", "lr_scheduler_type", "warmup_steps", "weight_decay", "max_grad_norm",
-    "loraplus_lr_ratio", "added_tokens",
+    "loraplus_lr_ratio",
 )  # fmt: skip
 """Options that decide the result as they stand. Others do so through the inputs' fingerprints."""
 _FREE_IN_A_NEW_FOLDER = {"learning_rate", "lr_scheduler_type", "warmup_steps", "num_steps"}
@@ -97,6 +97,7 @@ def settings_of(job: Job, given: Options) -> dict[str, Any]:
     found |= {
         "model": "random" if given.random_weights else job.source.fingerprint(),
         "model_revision": given.model_revision,
+        "added_tokens": job.source.added_names,
         "data": dataset.fingerprint,
         "quantization": job.quantization,
         "dtype": job.shape.dtype,

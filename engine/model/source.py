@@ -47,6 +47,7 @@ class Source:
         self.trust_remote_code = trust_remote_code
         self.tokenizer_folder: Path | None = None
         """Where the tokenizer is, if not with the model."""
+        self.added_names: list[str] = []
         self.added_ids: list[int] = []
         """The tokens whose rows must be trained, since the run adds them."""
         self._ahead: dict[str, Future[Tensor]] = {}

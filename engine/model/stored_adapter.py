@@ -20,14 +20,19 @@ class Stored:
         self.folder, self.option = folder, option
         self.config, self.tensors = read_config(folder, option), _read_tensors(folder, option)
 
+    def token_ids(self) -> list[int]:
+        """Those whose rows it has trained."""
+        given = self.config.trainable_token_indices or {}
+        return given if isinstance(given, list) else [i for each in given.values() for i in each]
+
     def num_tokens(self) -> int:
         """The least vocabulary that has its trained rows and tables."""
-        given = self.config.trainable_token_indices or {}
-        ids = given if isinstance(given, list) else [i for each in given.values() for i in each]
         whole = (
             t for name, t in self.tensors.items() if not re.search("lora_|token_adapter", name)
         )
-        return max([0, *(1 + i for i in ids), *(len(t) for t in whole if t.dim() == 2)])
+        return max(
+            [0, *(1 + i for i in self.token_ids()), *(len(t) for t in whole if t.dim() == 2)]
+        )
 
 
 def _read_tensors(folder: Path, option: str) -> dict[str, Tensor]:
