@@ -22,10 +22,13 @@ from engine.runtime.generation import Generator
 
 from . import peer, ranks, results
 from .turns import Command, add_sharing_option, in_turn
-from .workloads import checkpoint_in
+from .workloads import checkpoint_in, write_jsonl
 
 NUM_SHOTS, NEW_TOKENS, BATCH_SIZES = 5, 96, (1, 16)
-PROMPT = "Tell me about the number {}, and about the first people who wrote it down."
+PROMPTS = [
+    f"Tell me about the number {10 + n}, and about the first people who wrote it down."
+    for n in range(max(BATCH_SIZES))
+]
 
 
 def write_five_shot(zero_shot: Path, file: Path, count: int) -> Path:
@@ -40,8 +43,7 @@ def write_five_shot(zero_shot: Path, file: Path, count: int) -> Path:
             row | {"input": title + shots + row["input"].removeprefix(title)}
             for row in each[NUM_SHOTS:]
         ]
-    file.write_text("".join(f"{json.dumps(row)}\n" for row in rows[:count]))
-    return file
+    return write_jsonl(file, rows[:count])
 
 
 def report(label: str, passes: dict[str, Callable[[], int]]) -> None:
@@ -73,7 +75,7 @@ def stock(task: str, model: str, questions: str) -> None:
         return sum(len(row["input_ids"]) for row in rows)
 
     def decode(count: int) -> int:
-        prompts = tokenizer([PROMPT.format(10 + n) for n in range(count)], return_tensors="pt")
+        prompts = tokenizer(PROMPTS[:count], return_tensors="pt")
         lengths = {"min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS}
         base.generate(**prompts.to("cuda"), do_sample=False, **lengths).tolist()
         return count * NEW_TOKENS
@@ -101,7 +103,7 @@ def ours(task: str, model: str, questions: str) -> None:
     options: dict[str, Any] = {"mmlu": questions}
     if task == "generate":
         file = Path(questions).with_name("prompts.txt")
-        file.write_text("\n".join(PROMPT.format(10 + n) for n in range(max(BATCH_SIZES))))
+        file.write_text("\n".join(PROMPTS))
         options = {
             "prompts_file": file,
             "raw": True,

@@ -3,7 +3,6 @@
 The first rows have a common prefix of 400 tokens and 48 of their own. Real files may be added.
 """
 
-import json
 import random
 import tempfile
 from itertools import product
@@ -15,7 +14,7 @@ from transformers import AutoTokenizer
 
 from . import ranks, results
 from .turns import add_sharing_option, in_turn, training
-from .workloads import write_config
+from .workloads import write_config, write_jsonl
 
 
 def write_prefixed_rows(file: Path, num_rows: int) -> Path:
@@ -23,8 +22,7 @@ def write_prefixed_rows(file: Path, num_rows: int) -> Path:
     prefix = draw.choices(ids, k=400)
     own = [draw.choices(ids, k=48) for _ in range(num_rows)]
     rows = ({"input_ids": prefix + each, "labels": [-100] * 400 + each} for each in own)
-    file.write_text("".join(f"{json.dumps(row)}\n" for row in rows))
-    return file
+    return write_jsonl(file, rows)
 
 
 def rate(folder: Path) -> float:

@@ -85,7 +85,7 @@ def checkpoint_in(models: Path, shape: str) -> Path:
 def write_rows(file: Path, num_rows: int, length: int, shape: str) -> Path:
     """Tokenised rows of random ids, every token supervised."""
     draw, ids = random.Random(0), range(4, SHAPES[shape][-1])
-    return _write(file, ({"input_ids": draw.choices(ids, k=length)} for _ in range(num_rows)))
+    return write_jsonl(file, ({"input_ids": draw.choices(ids, k=length)} for _ in range(num_rows)))
 
 
 def tokenise(data: Path, tokenizer_name: str, file: Path, num_rows: int, length: int) -> Path:
@@ -94,9 +94,9 @@ def tokenise(data: Path, tokenizer_name: str, file: Path, num_rows: int, length:
     options = Options(dataset_name=str(data), max_length=length)
     examples = prepare(stored_rows(options), tokenizer, len(tokenizer), options).train
     first = (examples[index].tolist() for index in range(min(num_rows, len(examples))))
-    return _write(file, ({"input_ids": ids, "labels": labels} for ids, labels in first))
+    return write_jsonl(file, ({"input_ids": ids, "labels": labels} for ids, labels in first))
 
 
-def _write(file: Path, rows: Iterable[dict[str, list[int]]]) -> Path:
+def write_jsonl(file: Path, rows: Iterable[dict[str, Any]]) -> Path:
     file.write_text("".join(f"{json.dumps(row)}\n" for row in rows))
     return file

@@ -94,7 +94,7 @@ class Job:
     def learn_end_token(self) -> str | None:
         """A frozen head could never give a token that it has not learned, so its rows are trained.
 
-        This reads one row of the weights. Returns what to tell the user.
+        This reads the head's weights. Returns what to tell the user.
         """
         assert self.data
         model, token = self.architecture, json.loads(self.data[0].template)["end_token_id"]
