@@ -1,7 +1,7 @@
 """The pipeline as a model for lm-eval, which runs on rank 0 and hands its requests to all ranks."""
 
 import sys
-from collections import defaultdict
+from collections import defaultdict, deque
 from contextlib import redirect_stdout
 from functools import cached_property
 from typing import Any
@@ -134,9 +134,7 @@ class _Model(TemplateLM):
 
         end_tokens = {*self.pipeline.model.source.end_token_ids(), self.eot_token_id}
         generator = self.pipeline.generator(options, prompts, end_tokens)
-        for index, new, has_ended in generator.tokens(prompts, stops):
-            if has_ended:
-                stops(index, new)
+        deque(generator.tokens(prompts, stops), maxlen=0)
         return texts
 
     def _everywhere(self, method: str, *arguments: Any) -> Any:

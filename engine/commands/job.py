@@ -4,7 +4,6 @@ import json
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import cached_property
-from math import prod
 from typing import Any
 
 import numpy as np
@@ -16,7 +15,6 @@ from ..data.examples import Examples
 from ..data.micro_batches import MicroBatcher
 from ..data.steps import Steps
 from ..errors import UserError
-from ..kernels.formats import format_named
 from ..model.adapter_config import new_config, settle_pooling
 from ..model.adapters import Adapters
 from ..model.architecture import Architecture
@@ -26,7 +24,6 @@ from ..model.rotary import steady_length
 from ..model.row import Row
 from ..model.self_check import self_check
 from ..model.source import MERGED_KEY
-from ..model.stages import compiles
 from ..model.tokens import check_tables
 from ..model.trained import is_untrained
 from ..model.weights import Weights
@@ -35,12 +32,13 @@ from ..planning.catalogue import LEAST_CAPABILITY
 from ..planning.device_map import read_max_memory
 from ..planning.offload import Allowance
 from ..planning.planner import make_plan
-from ..planning.profiles import Profile, read_profile
+from ..planning.profiles import Profile
 from ..planning.request import Request
-from ..planning.workload import OPTIMIZER_BYTES, ModelShape, Workload
+from ..planning.workload import Workload
 from ..reporting.plan import PlanReport
 from ..runtime.executor import to_device
 from .inputs import Model, open_model
+from .shape import shape_of
 
 
 class Job:
@@ -55,14 +53,15 @@ class Job:
     ) -> None:
         """With no `mix`, every example is taken to be `max_length` long. `advance` counts rows."""
         self.source, self._adapter = model or open_model(options)
-        self.dtype = getattr(torch, dtype)
         self.memory_limits, self.host_limit = read_max_memory(options.max_memory, num_gpus)
         self._stored_format = stored_format(self.source.quantization)
         # Such weights lie so near their old values that quantizing rounds the adapter away.
         usual: Any = "none" if getattr(self.source.config, MERGED_KEY, None) else "nf4"
         options = replace(options, quantization=options.quantization or usual)
         self.quantization = self._stored_format or str(options.quantization)
-        self.architecture = Architecture(self.source.config, options.max_length, self.dtype)
+        self.architecture = Architecture(
+            self.source.config, options.max_length, getattr(torch, dtype)
+        )
         if self.source.config.model_type != "llama":  # the tests hold that one to stock
             self_check(self.architecture, packed)
         # A model with a table of positions takes no longer sequence.
@@ -75,12 +74,9 @@ class Job:
             vocabulary = len(self.architecture.part(self.architecture.embedding).weight)
             dataset = prepare(mix, self.source.tokenizer, vocabulary, options, advance)
         self.adapters = self._adapters(self.source.added_ids)
-        self.shape = self._shape(dtype)
+        self.shape = shape_of(self.architecture, self.adapters, self.quantization, options)
         if self.adapters.head_weights and self.shape.num_layers + 1 in self.request.allowance.parts:
             raise UserError("device_map puts the head on cpu, but a trained head needs a GPU.")
-        self.saved_profile = None
-        if options.profile:
-            self.saved_profile = read_profile(options.profile).for_model(self.shape)
 
         self.batch_size = options.examples_per_step(num_gpus)
         self.data: tuple[Dataset, Steps] | None = None
@@ -110,7 +106,7 @@ class Job:
         if not adapters.head_weights:
             return f"{fault}, and cannot learn it unless modules_to_save names the head too."
         self.adapters = adapters
-        self.shape = self._shape(self.shape.dtype)
+        self.shape = shape_of(model, adapters, self.quantization, self.options)
         self.workload = replace(self.workload, model=self.shape)
         return f"{fault}, so its rows are trained too."
 
@@ -138,9 +134,8 @@ class Job:
         """None if they are to be random."""
         if self.options.random_weights:
             return None
-        (
-            found := Weights(self.source, self.architecture, self.source.num_stored_tokens)
-        ).check_complete()
+        found = Weights(self.source, self.architecture, self.source.num_stored_tokens)
+        found.check_complete()
         return found
 
     def loader(self, device: torch.device, weights: Weights | None) -> Loader:
@@ -157,47 +152,6 @@ class Job:
         if config.use_qalora and not is_used:
             settle_pooling(config, self.source.quantization, self.quantization)
         return Adapters(config, self._adapter, self.architecture, options.seed, not is_used)
-
-    def _shape(self, dtype: str) -> ModelShape:
-        model, options = self.architecture, self.options
-        config, stored = model.config, format_named(self.quantization).stored_bytes
-        # Where layers differ, all count as the largest.
-        index = max(
-            range(model.num_layers),
-            key=lambda i: sum(p.numel() for p in model.part(model.layer(i)).parameters()),
-        )
-        matrices, experts = list(model.linears(index).values()), list(model.experts(index).values())
-        active = getattr(config, "num_experts_per_tok", 2) if experts else 0
-        heads = config.num_attention_heads
-        return ModelShape(
-            num_layers=model.num_layers,
-            hidden=config.hidden_size,
-            mlp=max(
-                [columns for _, columns in matrices] + [active * each[2] for each in experts[1:]]
-            ),
-            query_width=heads * model.head_dim,
-            key_width=(getattr(config, "num_key_value_heads", None) or heads) * model.head_dim,
-            vocabulary=len(model.part(model.head).weight),
-            tied=model.tied,
-            quantization=self.quantization,
-            dtype=dtype,
-            matmul=options.matmul,
-            layer_weights=sum(map(prod, matrices))
-            + sum(active * prod(each[1:]) for each in experts),
-            layer_bytes=sum(stored(rows, columns, self.dtype) for rows, columns in matrices)
-            + sum(count * stored(rows, columns, self.dtype) for count, rows, columns in experts),
-            adapter_weights=max(self.adapters.weights_per_layer),
-            adapter_ranks=max(self.adapters.ranks_per_layer),
-            dropout=self.adapters.config.lora_dropout > 0,
-            optimizer_bytes=OPTIMIZER_BYTES[options.optim],
-            active_experts=active,
-            idle_weights=sum((count - active) * rows * columns for count, rows, columns in experts),
-            compiles=compiles(model),
-            dora=self.adapters.config.use_dora,
-            embedding_weights=self.adapters.embedding_weights,
-            head_weights=self.adapters.head_weights,
-            replays=self.is_steady,
-        )
 
     def _facts(self) -> dict[str, Any]:
         num_trainable = self.adapters.num_weights

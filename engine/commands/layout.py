@@ -11,7 +11,7 @@ from ..errors import UserError
 from ..kernels.support import capability
 from ..planning import catalogue
 from ..planning.planner import closest_fit
-from ..planning.profiles import Link, Profile
+from ..planning.profiles import Link, Profile, read_profile
 from ..reporting.plan import PlanReport
 from ..reporting.progress import working
 from ..runtime.links import check_links
@@ -81,11 +81,12 @@ def _profile(job: Job, world: World, link: Link, times: bool) -> Profile:
     limit = job.memory_limits[world.rank]
     world.limit_memory(limit and limit - profile.cards[world.rank].context_bytes)
     with world.agreeing():
+        saved = job.options.profile and read_profile(job.options.profile).for_model(job.shape)
         problem, counts = closest_fit(job.workload, profile, job.request.on_cards(profile.cards))
     if not world.share(problem.fits(counts)):
         return profile
-    if job.saved_profile:
-        return profile.with_timings(job.saved_profile)
+    if saved:
+        return profile.with_timings(saved)
     if not times:
         names = [card.name if card.name in catalogue.CARDS else "rtx3090" for card in profile.cards]
         return profile.with_timings(catalogue.estimate(names, job.workload))

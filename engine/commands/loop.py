@@ -94,19 +94,16 @@ class Loop:
     def _validate(self) -> None:
         step, options, folder = self._state.step, self._options, self._folder
         interval = options.eval_steps or self._steps.per_epoch
-        has_rows = len(self._dataset.validation)
-        if not (
-            step and (has_rows or self._questions) and _is_due(step, interval, self._steps.total)
-        ):
+        has_rows, is_due = len(self._dataset.validation), _is_due(step, interval, self._steps.total)
+        if not (step and is_due and (has_rows or self._questions)):
             return
         values = {}
         if has_rows:
             values["eval_loss"] = self._trainer.evaluate(self._dataset.validation)
             self._console.print(f"step {step}: validation loss {values['eval_loss']:.4f}")
         if questions := self._questions:
-            values["mmlu_accuracy"] = questions.result(self._trainer.score(questions.examples))[
-                "accuracy"
-            ]
+            losses = self._trainer.score(questions.examples)
+            values["mmlu_accuracy"] = questions.result(losses)["accuracy"]
             self._console.print(f"step {step}: MMLU accuracy {values['mmlu_accuracy']:.1%}")
         self._log(validation_line(step, values))
         # Saving by the clock would miss the best step.

@@ -38,8 +38,8 @@ def report_of(options: PlanOptions) -> PlanReport:
 
     with working(open_console(quiet=options.json), "Reading the inputs") as advance:
         job = Job(options, len(names), dtype, stored_rows(options), advance)
-    profile = job.saved_profile or catalogue.estimate(names, job.workload)
-    if job.saved_profile and options.gpus:
+    profile = saved.for_model(job.shape) if saved else catalogue.estimate(names, job.workload)
+    if saved and options.gpus:
         profile = catalogue.on_cards(profile, names)
     if not options.gpus and not saved:  # one name may come in several sizes
         local = map(torch.cuda.get_device_properties, range(len(names)))

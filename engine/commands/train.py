@@ -135,10 +135,8 @@ def _check_room(job: Job, folder: RunFolder) -> None:
 
 def _complete(options: Options) -> Options:
     """Checks that both inputs are named, and names the output after them."""
-    model, dataset = (
-        options.model_name_or_path,
-        next((name for _, name, _ in options.datasets()), None),
-    )
+    model = options.model_name_or_path
+    dataset = next((name for _, name, _ in options.datasets()), None)
     if not model or not dataset:
         missing = "dataset_name" if model else "model_name_or_path"
         raise UserError(

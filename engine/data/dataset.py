@@ -56,10 +56,8 @@ def prepare(
     tokenizer, instructions = with_chat_template(tokenizer, options), instructions_of(options)
     reader = Reader(tokenizer, options.column_names(), instructions)
     loaded = [_load(rows, reader, vocabulary, options, advance) for rows, _ in mix]
-    examples, indexes = (
-        Examples.joined([each for each, _ in loaded]),
-        [index for _, index in loaded],
-    )
+    examples = Examples.joined([each for each, _ in loaded])
+    indexes = [index for _, index in loaded]
     weights = tuple(weight for _, weight in mix)
     digest = hashlib.sha256(repr([[index.digest for index in indexes], weights]).encode())
     main = indexes[np.argmax([len(i.lengths) * w for i, w in zip(indexes, weights, strict=True)])]

@@ -79,8 +79,6 @@ class Steps:
     def _heaviest(self) -> np.ndarray:
         """The lengths in the step with the most tokens."""
         lengths = self.examples.lengths
-        if self.total > SEARCHED_EPOCHS * self.per_epoch:
-            return np.sort(lengths[self._everyone()])[
-                -self.batch_size :
-            ]  # in so many draws, these may meet
+        if self.total > SEARCHED_EPOCHS * self.per_epoch:  # in so many draws, the longest may meet
+            return np.sort(lengths[self._everyone()])[-self.batch_size :]
         return max((lengths[self.indices(step)] for step in range(1, self.total + 1)), key=np.sum)

@@ -12,6 +12,8 @@ from torch import Tensor
 
 from ..errors import UserError
 
+STAGING_BYTES = 2**25
+
 
 def pinned(num_bytes: int, device: torch.device) -> Tensor:
     """Zeroed bytes. torch's own pinned tensors would take up to twice their size."""
@@ -31,6 +33,18 @@ def pinned(num_bytes: int, device: torch.device) -> Tensor:
     )
     unpin.atexit = False
     return host
+
+
+def upload(tensor: Tensor, device: torch.device) -> Tensor:
+    """A copy on `device`. The driver would stage it with one core, and torch does so with all."""
+    if device.type != "cuda":
+        return tensor.clone()
+    out, count = tensor.new_empty(tensor.shape, device=device), STAGING_BYTES // tensor.itemsize
+    for piece, target in zip(tensor.flatten().split(count), out.view(-1).split(count), strict=True):
+        staged = piece.pin_memory()
+        torch.cuda.current_stream(device).synchronize()  # or pieces pile up behind a slow bus
+        target.copy_(staged, non_blocking=True)
+    return out
 
 
 class _DeviceView:

@@ -9,6 +9,7 @@ from peft import LoraConfig
 
 from ..config import Options
 from ..errors import UserError
+from .quantized import group_size
 
 CONFIG_FILE = "adapter_config.json"
 WEIGHTS_FILE = "adapter_model.safetensors"
@@ -72,7 +73,7 @@ def read_config(folder: Path, option: str) -> LoraConfig:
 
 def settle_pooling(config: LoraConfig, stored: dict[str, Any], format_name: str) -> None:
     """QA-LoRA merges only if each group of the GPTQ checkpoint lies within one pool of inputs."""
-    group = stored.get("group_size", 128)
+    group = group_size(stored)
     if not format_name.startswith("gptq") or group < 1:
         raise UserError(
             f"use_qalora needs a GPTQ checkpoint with groups, and this is {format_name}."

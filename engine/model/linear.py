@@ -124,13 +124,11 @@ class StackedLinear(Frozen):
     def _lora(self, dtype: torch.dtype) -> tuple[list[Tensor], Tensor] | None:
         if not self.adapters:
             return None
-        adapters = iter(self.adapters)
         each_a, blocks = [], []
         before, total = 0, sum(self.stack.ranks)
-        for width, rank in zip(self.stack.widths, self.stack.ranks, strict=True):
-            if rank:
-                lora = next(adapters)
-                pool = self.stack.columns // lora.a.shape[1]
+        for width, lora in zip(self.stack.widths, self.members(), strict=True):
+            if lora is not None:
+                rank, pool = lora.a.shape[0], self.stack.columns // lora.a.shape[1]
                 each_a.append(unpooled(lora.a, pool).to(dtype))
                 b = (lora.b * lora.scale).to(dtype)
                 blocks.append(functional.pad(b, (before, total - before - rank)))

@@ -11,16 +11,17 @@ from torch import Tensor, nn
 
 from ..errors import UserError
 from ..kernels.formats import format_named
-from ..kernels.host import mapped
+from ..kernels.host import mapped, upload
 from ..kernels.stacks import Stack
 from .adapter_config import SCATTERED
-from .adapters import LORA_SUFFIXES, PREFIX, ROWS_SUFFIX, Adapters
+from .adapters import Adapters
 from .architecture import EXPERT_MATRICES, SUITS_FP8, Architecture
 from .experts import ExpertMatrices, Experts
 from .linear import Dropout, Lora, Sibling, StackedLinear
 from .probes import Entry
 from .rotary import Rotary
 from .source import seeded
+from .targets import LORA_SUFFIXES, PREFIX, ROWS_SUFFIX
 from .trained import PatchedEmbedding, TokenRows, Whole
 from .weights import Weights
 
@@ -82,11 +83,11 @@ class Loader:
     def decoder_layer(self, index: int) -> nn.Module:
         """The stock layer, with quantized and adapted linear layers."""
         prefix = self.architecture.layer(index)
+        shapes = self.architecture.linears(index)
         if self.weights and not self.architecture.experts(index):  # those would be gigabytes
-            self.weights.read_ahead(prefix)
+            self.weights.read_ahead(shapes)
         layer: Any = self._copy(prefix)
         layer.lora_dropout = dropout = Dropout(self.adapters.config.lora_dropout)
-        shapes = self.architecture.linears(index)
         for paths in self.architecture.stacks(index):
             stacked = self._stacked({path: shapes[path] for path in paths}, dropout)
             for member, path in enumerate(paths):
@@ -129,7 +130,7 @@ class Loader:
             if device:
                 return stored.to(device, self.dtype)
             # A copy, so that no weight keeps its file mapped. A card converts faster than the host.
-            return stored.to(self.device, copy=True).to(self.dtype)
+            return upload(stored, self.device).to(self.dtype)
         return self._random(name, shape)
 
     def _random(self, name: str, shape: tuple[int, ...]) -> Tensor:
@@ -147,7 +148,7 @@ class Loader:
             is_transposed = self.architecture.is_transposed(path)
             return weight_format.quantize(weight.T.contiguous() if is_transposed else weight)
         stored = {
-            name.removeprefix(f"{path}."): weights.read(name).to(self.device, copy=True)
+            name.removeprefix(f"{path}."): upload(weights.read(name), self.device)
             for name in weights.under(path)
         }
         try:
@@ -164,7 +165,7 @@ class Loader:
     def stored_expert(self, path: str, expert: int, shape: tuple[int, int, int]) -> list[Tensor]:
         """One expert's matrix. Stock loading leaves these in 16 bits, though they are the most."""
         if self.weights:
-            weight = self.weights.read_expert(path, expert, shape).to(self.device, copy=True)
+            weight = upload(self.weights.read_expert(path, expert, shape), self.device)
         else:
             weight = self._random(f"{path}.{expert}", shape[1:])
         return format_named(self.quantization).quantize(weight.to(self.dtype))
@@ -233,14 +234,12 @@ class Loader:
             for name, buffer in list(each.named_buffers(recurse=False)):
                 is_saved = name not in each._non_persistent_buffers_set
                 if is_saved and self.weights and f"{path}.{name}" in self.weights.stored:
-                    buffer = self.weights.read(f"{path}.{name}", buffer.shape).to(
-                        buffer.dtype, copy=True
-                    )
+                    stored = self.weights.read(f"{path}.{name}", buffer.shape)
+                    buffer = stored.to(buffer.dtype, copy=True)
                 setattr(each, name, buffer.to(self.device))
         for name, each in list(module.named_modules()):
-            if (path := f"{prefix}.{name}".rstrip(".")) in self.adapters.saved and list(
-                each.parameters()
-            ):
+            path = f"{prefix}.{name}".rstrip(".")
+            if path in self.adapters.saved and list(each.parameters()):
                 names = {own: f"{PREFIX}{path}.{own}" for own, _ in each.named_parameters()}
                 values = {own: (n, self._start(n, getattr(each, own))) for own, n in names.items()}
                 if not name:

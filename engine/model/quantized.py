@@ -6,6 +6,11 @@ from ..errors import UserError
 from ..kernels.grouped import FRACTIONAL
 
 
+def group_size(settings: dict[str, Any]) -> Any:
+    """Of a GPTQ or AWQ checkpoint."""
+    return settings.get("group_size", 128)
+
+
 def stored_format(settings: dict[str, Any]) -> str | None:
     """The format's name; None for a checkpoint that is not quantized."""
     if not settings:
@@ -18,7 +23,7 @@ def stored_format(settings: dict[str, Any]) -> str | None:
         return name if settings.get("bnb_4bit_use_double_quant") else f"{name}-single"
     if method not in ("gptq", "awq"):
         raise _unknown(f"is quantized with {method}")
-    bits, group = settings.get("bits"), settings.get("group_size", 128)
+    bits, group = settings.get("bits"), group_size(settings)
     keys = ("checkpoint_format", "format", "version")
     layout = str(next((settings[key] for key in keys if settings.get(key)), method)).lower()
     layouts, widths = (

@@ -148,7 +148,7 @@ class Source:
     def read_ahead(self, names: Iterable[str]) -> None:
         """Starts to bring these tensors off the disk, while the card quantizes others."""
         readers = ThreadPoolExecutor(NUM_READERS)
-        self._ahead = {name: readers.submit(self._mapped, name) for name in names}
+        self._ahead = {name: readers.submit(self._paged_in, name) for name in names}
         readers.shutdown(wait=False)
 
     def read(self, name: str) -> Tensor:
@@ -177,7 +177,10 @@ class Source:
 
     def _mapped(self, name: str) -> Tensor:
         with self._open(self.shards[name]) as (_, get):
-            tensor = get(name)
+            return get(name)
+
+    def _paged_in(self, name: str) -> Tensor:
+        tensor = self._mapped(name)
         tensor.reshape(-1)[:: mmap.PAGESIZE // tensor.element_size()].clone()  # touches each page
         return tensor
 

@@ -64,8 +64,9 @@ class Weights:
             )
         return tensor
 
-    def read_ahead(self, path: str) -> None:
-        self.source.read_ahead(self.stored[name] for name in self.under(path))
+    def read_ahead(self, paths: Iterable[str]) -> None:
+        """The tensors of these modules, in the order that they will be wanted."""
+        self.source.read_ahead(self.stored[name] for path in paths for name in self.under(path))
 
     def expert_names(self, path: str, expert: int) -> list[str]:
         """The tensors that make an expert's matrix, by rows; none if all experts are one tensor."""

@@ -51,7 +51,7 @@ class Generator:
     ) -> Iterator[tuple[int, list[int], bool]]:
         """Whenever a prompt gains a token: its index, its new tokens, and whether it ends.
 
-        From the first two, `stops` may end it sooner.
+        `stops` is given the first two each time, and may end it sooner.
         """
         waiting, free = deque(enumerate(prompts)), list(range(self.num_lanes))
         active: list[_Stream] = []
@@ -67,9 +67,11 @@ class Generator:
             for stream in active.copy():
                 stream.ids.append(token := chosen[stream.index])
                 stream.new.append(token)
-                ends = token in self.end_tokens or len(stream.new) == self.options.max_new_tokens
                 ends = (
-                    ends or len(stream.ids) == self.lane_tokens or stops(stream.index, stream.new)
+                    stops(stream.index, stream.new)
+                    or token in self.end_tokens
+                    or len(stream.new) == self.options.max_new_tokens
+                    or len(stream.ids) == self.lane_tokens
                 )
                 if ends:
                     active.remove(stream)

@@ -20,17 +20,18 @@ from ..planning.planner import Plan
 
 
 def layer_specs(
-    loader: Loader, recomputed: Collection[int] = (), offloaded: Collection[int] = ()
+    loader: Loader,
+    recomputed: Collection[int] = (),
+    offloaded: Collection[int] = (),
+    embedding_on_host: bool = False,
+    head_on_host: bool = False,
 ) -> list[LayerSpec]:
-    """The whole model, unbuilt. With nothing offloaded, these work in a stock `PipelineModule`.
-
-    Among the `offloaded` layers, the embedding counts as -1 and the head as one past the last.
-    """
+    """The whole model, unbuilt. With nothing offloaded, these work in a stock `PipelineModule`."""
     count = loader.architecture.num_layers
     return [
-        LayerSpec(Embedding, loader, -1 in offloaded),
+        LayerSpec(Embedding, loader, embedding_on_host),
         *(LayerSpec(Decoder, loader, i, i in recomputed, i in offloaded) for i in range(count)),
-        LayerSpec(Head, loader, count in offloaded),
+        LayerSpec(Head, loader, head_on_host),
     ]
 
 
@@ -39,9 +40,8 @@ def chunk_specs(loader: Loader, plan: Plan) -> list[list[LayerSpec]]:
     every = range(len(plan.chunks))
     recomputed = {index for chunk in every for index in plan.recomputed(chunk)}
     offloaded = [index for chunk in every for index in plan.offloaded(chunk)]
-    offloaded += [-1] * plan.chunks[0].offload.embedding
-    offloaded += [loader.architecture.num_layers] * plan.chunks[-1].offload.head
-    specs = iter(layer_specs(loader, recomputed, offloaded))
+    tables = plan.chunks[0].offload.embedding, plan.chunks[-1].offload.head
+    specs = iter(layer_specs(loader, recomputed, offloaded, *tables))
     return [list(islice(specs, c.has_embedding + c.num_layers + c.has_head)) for c in plan.chunks]
 
 

@@ -10,12 +10,12 @@ from torch import Tensor, nn
 
 from ..config import Options
 from ..data.micro_batches import stand_in_row
-from ..model.adapters import PREFIX, ROWS_SUFFIX
 from ..model.decoding import Remembering, Stepping
 from ..model.loading import Loader
 from ..model.offload import Ferry, Fetching
 from ..model.replay import Replayed
 from ..model.stages import Decoder, adapter_parameters
+from ..model.targets import PREFIX, ROWS_SUFFIX
 from ..planning.packing import padded
 from ..planning.planner import Plan
 from ..planning.workload import Workload

@@ -51,12 +51,9 @@ class Trainer:
         self._may_share, self._beta = may_share, options.beta
         row_tokens = min(plan.micro_batch_tokens, plan.largest_row)  # what memory is planned for
         self._validation_batcher = replace(self._batcher, row_tokens=row_tokens, bucketed=False)
+        self.doing = self._executor.doing
         self.spans: list[Span] = []
         """This rank's timeline in the last training step."""
-
-    def doing(self) -> str:
-        """For the sentinel, from another thread."""
-        return self._executor.doing()
 
     def compute(self, step: int) -> Update:
         """The step's gradients. Nothing that a checkpoint holds changes until `apply`."""
@@ -126,10 +123,8 @@ class Trainer:
 
     def restore(self, state: RunState, checkpoint: Checkpoint | None) -> None:
         """Only rank 0 has the checkpoint's files, and hands each rank its own tensors."""
-        self._updater.loss_scale, self._updater.num_good_steps = (
-            state.loss_scale,
-            state.num_good_steps,
-        )
+        self._updater.loss_scale = state.loss_scale
+        self._updater.num_good_steps = state.num_good_steps
         wanted = self._world.collect(set(self._adapter))
         arrays = self._world.scatter([checkpoint.arrays(each) for each in wanted if checkpoint])
         for name, parameter in self._adapter.items():

@@ -70,8 +70,8 @@ class World:
         )
         has_gpu = torch.cuda.is_available()
         self.device = torch.device("cuda", self.local_rank) if has_gpu else torch.device("cpu")
+        torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // self.local_size))
         if not has_gpu:
-            torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // self.local_size))
             _keep_freed_memory()
 
         one_machine = self.local_size == self.size

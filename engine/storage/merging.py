@@ -12,9 +12,10 @@ from torch import Tensor
 from ..errors import UserError
 from ..kernels.grouped import FRACTIONAL
 from ..kernels.stacks import Stack
-from ..model.adapters import PREFIX, ROWS_SUFFIX
 from ..model.experts import split_adapter
 from ..model.loading import Loader
+from ..model.quantized import group_size
+from ..model.targets import PREFIX, ROWS_SUFFIX
 from .files import save_arrays
 
 SHARD_BYTES = 2 * 10**9
@@ -30,7 +31,7 @@ def fractional_settings(loader: Loader, stored: dict[str, Any]) -> dict[str, Any
     """The quantization_config of a GPTQ model whose zero points have taken in a QA-LoRA adapter."""
     if not loader.adapters.config.use_qalora or not loader.quantization.startswith("gptq"):
         raise UserError("merge_into zero_points is for a QA-LoRA adapter and its GPTQ base.")
-    sizes = {"bits": stored["bits"], "group_size": stored.get("group_size", 128)}
+    sizes = {"bits": stored["bits"], "group_size": group_size(stored)}
     return {"quant_method": "gptq", "checkpoint_format": FRACTIONAL, **sizes}
 
 
