@@ -1,7 +1,7 @@
 """The naive split against each pipelined schedule, one example to a micro-batch.
 
-Ranks get a card each, or share one over NCCL, or take a share of the CPU's cores. With a card each,
-transformers' own device_map runs beside them.
+Ranks get a card each, or share one over NCCL, or take a share of the CPU's cores. Unless they share
+one, a stock DeepSpeed pipeline and FSDP run beside them; on cards, transformers' device_map too.
 """
 
 import json
@@ -61,10 +61,16 @@ def main() -> None:
         found = [{"label": name, **ranks.outcome(Path(scratch, name))} for name in names]
         title = f"{args.shape} shape on {args.ranks} {where}, {args.micro_batches} micro-batches"
         results.save_steps(args.output / f"overlap_{args.ranks}_steps.png", title, traces)
-        if num_cards == args.ranks:
+        peers = dict.fromkeys(peer.ON_RANKS, args.ranks) if num_cards in (0, args.ranks) else {}
+        if peers:
             write_checkpoint(model, args.shape, "cpu")
-            stock = peer.command("device_map", model, rows, args.micro_batches, ["none:1"], {})
-            found += json.loads((dict(in_turn([Command(*stock)]))[0] or "[]").splitlines()[-1])
+        for name, count in (peers | ({"device_map": 1} if num_cards == args.ranks else {})).items():
+            # FSDP gathers the weights for each micro-batch, and so gains from larger ones.
+            sizes = (1, args.micro_batches // args.ranks)[: 1 + (name == "fsdp")]
+            settings = [f"none:{size}" for size in sizes]
+            arguments = peer.command(name, model, rows, args.micro_batches, settings, {})
+            ((_, output),) = in_turn([Command(arguments, count)])
+            found += json.loads((output or "[]").splitlines()[-1])
     for result in found:
         result["note"] = f"{result['tokens_per_second'] / found[0]['tokens_per_second']:.2f}x"
     results.save_rates(args.output / f"overlap_{args.ranks}", title, found)

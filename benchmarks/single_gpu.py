@@ -1,7 +1,8 @@
-"""One GPU: stagetune beside transformers + peft, Liger and Unsloth, on the same weights and rows.
+"""One GPU: stagetune beside its peers, on the same weights and rows.
 
-Each workload gets a JSON file and a plot. Most run a slice of the model's layers, with the whole
-embedding and head, and leave our layout to the planner.
+FSDP and the stock DeepSpeed pipeline run as one rank, which shows what a card does under them
+before it waits for any other. Each workload gets a JSON file and a plot. Most run a slice of the
+model's layers, with the whole embedding and head, and leave our layout to the planner.
 """
 
 import json
@@ -22,6 +23,7 @@ from .turns import Command, add_sharing_option, in_turn, training
 from .workloads import checkpoint_in, stored_as, tokenise, write_config, write_rows
 
 PEERS = {"unsloth": "unsloth", "liger": "liger_kernel", "transformers": "peft"}
+PEERS |= dict.fromkeys(peer.ON_RANKS, "liger_kernel")
 
 
 @dataclass
@@ -104,12 +106,8 @@ def runs_of(name: str, workload: Workload, args: Any, scratch: Path) -> Iterator
             continue
         if trainer in PEERS and find_spec(PEERS[trainer]):
             settings = workload.batch_size, workload.peer_settings, workload.adapter
-            yield Run(
-                name,
-                trainer,
-                Command(*peer.command(trainer, model, rows, *settings), workload.gib),
-                None,
-            )
+            arguments = peer.command(trainer, model, rows, *settings)
+            yield Run(name, trainer, Command(arguments, gib=workload.gib), None)
         elif trainer in PEERS:
             print(f"{trainer} is not installed, and is left out.")
         for gib in () if trainer in PEERS else workload.tensor_gib:

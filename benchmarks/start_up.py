@@ -58,7 +58,7 @@ def load(label: str, model: Path) -> dict[str, Any]:
         while not done.wait(0.01):
             peak = max(peak, private_bytes())
 
-    card = torch.zeros(1, device="cuda").device
+    card = torch.zeros(1, device="cuda" if torch.cuda.is_available() else "cpu").device
     input()
     peer.wait_for_turn()
     before, start = private_bytes(), time.perf_counter()
@@ -70,7 +70,7 @@ def load(label: str, model: Path) -> dict[str, Any]:
         _ = [Embedding(loader), *layers, Head(loader)]
     else:
         peer.load_base(str(model), {"": 0})
-    torch.cuda.synchronize()
+    torch.get_device_module(card).synchronize()
     done.set()
     return {"label": label, "seconds": time.perf_counter() - start, "host_bytes": peak - before}
 

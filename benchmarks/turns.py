@@ -32,7 +32,6 @@ class Command(NamedTuple):
     arguments: Sequence[str]
     """Python's."""
     num_ranks: int = 1
-    folder: Path = ranks.ROOT
     gib: float = 0
     """What it takes of the card to get ready."""
 
@@ -58,7 +57,7 @@ class _Run:
     def __init__(self, index: int, command: Command) -> None:
         self.index, self.gib, self.has_room = index, command.gib, False
         self._output = tempfile.NamedTemporaryFile("a")  # noqa: SIM115
-        streams = {"stdin": subprocess.PIPE, "stdout": self._output, "cwd": command.folder}
+        streams = {"stdin": subprocess.PIPE, "stdout": self._output}
         self.ranks = ranks.start(command.num_ranks, command.arguments, True, bufsize=0, **streams)
 
     @property

@@ -2,14 +2,17 @@
 
 import json
 import shutil
+import subprocess
+import sys
 from fractions import Fraction
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
-from benchmarks.ranks import train_each
+from benchmarks.ranks import ROOT, train_each
+from benchmarks.workloads import write_checkpoint, write_config
 from engine.commands.job import Job
 from engine.config import Options
 from engine.errors import UserError
@@ -75,6 +78,26 @@ def test_a_quantized_checkpoint_keeps_its_own_weights(runs, files, name):
 
 def test_bin_shards_load(runs, files):
     oracle.assert_matches(runs["bin"], model_name_or_path=files.untied)
+
+
+def test_loading_takes_a_fraction_of_the_checkpoints_size_in_host_memory(tmp_path):
+    """On the CPU, the quantized model counts too. All layers' files hold the same values."""
+    one = load_file(
+        write_checkpoint(tmp_path / "one", "small", "cpu", num_hidden_layers=1)
+        / "model.safetensors"
+    )
+    model, shards = write_config(tmp_path / "model", "small", num_hidden_layers=64), {}
+    for index in range(64):
+        own = {name.replace(".0.", f".{index}."): values.float() for name, values in one.items()}
+        own = {name: values for name, values in own.items() if name not in shards}
+        save_file(own, model / f"{index}.safetensors")
+        shards |= dict.fromkeys(own, f"{index}.safetensors")
+    (model / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
+    command = [sys.executable, "-m", "benchmarks.start_up", "--load", "stagetune", model]
+    printed = subprocess.check_output(command, input=b"\n\n", cwd=ROOT)
+    size = sum(file.stat().st_size for file in model.iterdir())
+    shutil.rmtree(model)
+    assert json.loads(printed.splitlines()[-1])["host_bytes"] < size / 3
 
 
 def test_a_matrix_that_was_left_unquantized_is_named(files, tmp_path):

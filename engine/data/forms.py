@@ -143,10 +143,8 @@ class Reader(NamedTuple):
 
     def _plain(self, prompt: str | None, answer: str, form: str = "plain") -> Text | Tokens:
         """With no `prompt`, prose. A blank answer would teach the model to say nothing."""
-        start, answer = (
-            self.tokenizer.bos_token,
-            answer.removesuffix(self.tokenizer.eos_token or ""),
-        )
+        start = self.tokenizer.bos_token
+        answer = answer.removesuffix(self.tokenizer.eos_token or "")
         if not answer.strip():
             return _NOTHING
         text = _checked((prompt or "") + answer)

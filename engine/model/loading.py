@@ -1,5 +1,6 @@
 """Gives the skeleton's parts their weights, one part at a time."""
 
+import ctypes
 from collections.abc import Callable
 from copy import deepcopy
 from functools import cache
@@ -102,6 +103,8 @@ class Loader:
             experts = Experts(next(both), next(both), self.architecture.part(owner).act_fn)
             layer.set_submodule(owner.removeprefix(f"{prefix}."), experts)
         self._fill(layer, prefix)
+        if self.device.type == "cpu":  # quantizing leaves holes in the heap, thrice what it keeps
+            ctypes.CDLL(None).malloc_trim(0)
         self.after_layer()
         return layer
 

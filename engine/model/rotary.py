@@ -29,10 +29,8 @@ class Rotary:
 
     def __init__(self, architecture: Architecture, layer_type: str | None, device: torch.device):
         assert architecture.rotary is not None
-        self._module, self._like = (
-            architecture.rotary,
-            torch.empty(0, dtype=architecture.dtype, device=device),
-        )
+        self._module = architecture.rotary
+        self._like = torch.empty(0, dtype=architecture.dtype, device=device)
         self._arguments = (
             [layer_type] if "layer_type" in signature(self._module.forward).parameters else []
         )

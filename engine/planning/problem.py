@@ -236,11 +236,10 @@ class Problem:
         shared = (
             self.model.tied and first == last and self.num_layers + 1 not in self.allowance.parts
         )
-        room, needed = (
-            self.cards[first][0].host_bytes,
-            self.model.table_bytes * self.rows.num_replicas,
+        room = self.cards[first][0].host_bytes
+        return not shared and (
+            room is None or room >= self.model.table_bytes * self.rows.num_replicas
         )
-        return not shared and (room is None or room >= needed)
 
     def _update_seconds(self, counts: Counts) -> float:
         model, replicas, seconds = self.model, self.rows.num_replicas, []
