@@ -72,19 +72,21 @@ def cases(scratch: Path, args: Any) -> dict[str, tuple[int, Callable[[int], Line
         folder = write_config(scratch / "deep", "1b", num_hidden_layers=layers)
         return {"model_name_or_path": folder, "gpus": "8xrtx3090"}
 
-    two = {"num_gpus": 2}
+    def on_rows(command: str, option: str, rows: list[Any], **more: Any) -> Callable[[int], Line]:
+        return lambda count: (command, model() | more | {option: repeated(rows, count)})
+
     return {
-        "plan, rows": (10_000, lambda n: ("plan", big | {"dataset_name": repeated(real, n)})),
+        "plan, rows": (10_000, on_rows("plan", "dataset_name", real, **big)),
         "plan, batch_size": (128, lambda n: ("plan", big | {"batch_size": n})),
         "plan, cards": (4, lambda n: ("plan", big | {"gpus": f"{n}xrtx3090", "batch_size": 256})),
         "plan, layers": (32, lambda n: ("plan", deep(n))),
-        "preview, rows": (10_000, lambda n: ("preview", model() | {"dataset_name": repeated(real, n)})),
+        "preview, rows": (10_000, on_rows("preview", "dataset_name", real)),
         "train, steps": (100, lambda n: train(max_steps=n)),
         "train, batch_size": (128, lambda n: train(n, batch_size=n)),
         "train, example length": (1_024, lambda n: train(length=n)),
         "train, layers": (16, lambda n: train(model=model("small", n), batch_size=2)),
-        "evaluate, rows": (100, lambda n: ("evaluate", model() | two | {"dataset_name": repeated(real, n)})),
-        "evaluate, questions": (500, lambda n: ("evaluate", model() | two | {"mmlu": repeated(questions, n)})),
+        "evaluate, rows": (100, on_rows("evaluate", "dataset_name", real, num_gpus=2)),
+        "evaluate, questions": (500, on_rows("evaluate", "mmlu", questions, num_gpus=2)),
         "generate, tokens": (256, lambda n: generate(1, n)),
         "generate, prompts": (32, lambda n: generate(n, 16)),
         "merge, layers": (16, lambda n: ("merge", adapted(n) | {"quantization": "nf4"})),

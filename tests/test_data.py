@@ -19,6 +19,7 @@ from engine.data.steps import Steps
 from engine.errors import UserError
 
 from . import tiny
+from .plans import llama
 
 TEMPLATE = (
     "{{ bos_token }}{% for turn in messages %}[{{ turn.role }}]\n{{ turn.content }}"
@@ -403,6 +404,15 @@ def test_file_order_without_shuffling(examples):
 )
 def test_the_length_of_a_run(examples, options, total):
     assert Steps(examples, 5, Options(**options)).total == total
+
+
+def test_memory_is_planned_for_the_longest_rows_though_they_come_last():
+    rows = [{"input_ids": [5] * length} for length in [4] * 200 + [30, 40]]
+    data = prepared(rows)
+    steps = Steps(data.train, 2, Options(shuffle=False, num_train_epochs=1))
+    workload = steps.workload(llama(), data.validation, False)
+    assert (workload.lengths, workload.heaviest) == ((4, 4), (30, 40))
+    assert workload.largest_row(128) == 70
 
 
 def test_a_micro_batch_spelled_out():

@@ -1,6 +1,7 @@
 """The entry points. They import little, so that help and misspelt options are answered at once."""
 
 import base64
+import gc
 import json
 import os
 import shutil
@@ -8,8 +9,9 @@ import socket
 import sys
 import traceback
 from collections.abc import Sequence
+from functools import cache
 from importlib import import_module
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from ..config import (
     EvaluateOptions,
@@ -62,21 +64,14 @@ def main() -> None:
             _launch(command, arguments)
         elif command == "plan":
             options = PlanOptions(**parse(PlanOptions, arguments, "stagetune plan"))
-            prepare_libraries()
-            from . import plan
-
-            plan.run(options)
+            _imported(".plan").run(options)
         elif command == "preview":
             chosen = PreviewOptions(**parse(PreviewOptions, arguments, "stagetune preview"))
-            prepare_libraries()
-            from . import preview
-
-            preview.run(chosen)
+            _imported(".preview").run(chosen)
         elif command in ("merge", "export"):
             flags = ["--adapter"] * bool(arguments and arguments[0][:1] != "-") + arguments
             wanted = MergeOptions(**parse(MergeOptions, flags, f"stagetune {command} RUN_DIR"))
-            prepare_libraries()
-            getattr(import_module(".merge", __package__), command)(wanted)
+            getattr(_imported(".merge"), command)(wanted)
         elif command == "clear":
             _clear(arguments)
         else:
@@ -99,12 +94,9 @@ def run_rank(command: str, *runs: Sequence[str]) -> NoReturn:
     sentinel, world, status = Sentinel(), None, 0
     try:
         try:
-            prepare_libraries()
-            from ..runtime.world import World
-
-            world = World(sentinel)
+            world = _imported("..runtime.world").World(sentinel)
             for arguments in runs:
-                import_module(f".{command}", __package__).run(arguments, world)
+                _imported(f".{command}").run(arguments, world)
         except UserError as error:  # raised on every rank alike, once they have met
             if world is None or world.rank == 0:
                 _report(error)
@@ -128,10 +120,7 @@ def _launch(command: str, arguments: Sequence[str]) -> None:
     """Becomes the one rank; or DeepSpeed's launcher, on the first cards and a free port."""
     kind = RANKED[command]
     wanted = kind(**parse(kind, arguments, f"stagetune {command}")).num_gpus
-    prepare_libraries()
-    import torch
-
-    visible = torch.cuda.device_count()
+    visible = _imported("torch").cuda.device_count()
     count = wanted or visible or 1
     if visible and count > visible:
         raise UserError(f"num_gpus is {count}, but {visible} GPUs are visible.")
@@ -159,6 +148,18 @@ def _clear(arguments: Sequence[str]) -> None:
     except OSError as error:
         raise UserError(f"Cannot remove {folder}: {first_line(error)}") from None
     print(f"Removed {folder}")
+
+
+@cache
+def _imported(name: str) -> Any:
+    """A module that needs torch. Its objects last, so garbage collection would only slow it."""
+    gc.disable()
+    try:
+        prepare_libraries()
+        return import_module(name, __package__)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def prepare_libraries() -> None:
