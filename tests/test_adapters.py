@@ -10,6 +10,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.ranks import metrics, train_each
 from engine.errors import UserError
+from engine.model.trained import is_untrained
 
 from . import oracle, tiny
 from .running import ended
@@ -79,6 +80,14 @@ def test_an_end_token_that_the_model_never_learned_is_learned(fresh, files, tmp_
     ids = TOKENIZER("<s>[user]\na<end>\n[assistant]\nb", add_special_tokens=False)["input_ids"]
     logits = oracle.load(model, tmp_path / "run", "nf4")(input_ids=torch.tensor([ids])).logits
     assert logits[0, -1].softmax(0)[end] > 0.8
+
+
+@pytest.mark.parametrize(("cosine", "is_unused"), [(0.9976, True), (0.9906, False)])
+def test_a_row_that_chat_tuning_moved_a_little_counts_as_learned(cosine, is_unused):
+    """As measured on GPT-2's unused tokens, and on SmolLM2-135M-Instruct's end of turn."""
+    table = torch.eye(40)
+    table[2] = cosine * table[8] + (1 - cosine**2) ** 0.5 * table[2]
+    assert is_untrained(table, 2) == is_unused
 
 
 @pytest.mark.parametrize("tied", [False, True])

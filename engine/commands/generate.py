@@ -2,7 +2,9 @@
 
 import json
 import sys
+import termios
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from rich.console import Console
@@ -14,6 +16,7 @@ from ..data.templates import TEMPLATE_FILE
 from ..errors import UserError, first_line
 from ..reporting.progress import open_console, printable
 from ..runtime.generation import Generator
+from ..runtime.sentinel import Sentinel
 from ..runtime.world import World
 from .arguments import parse_for_rank
 from .inputs import open_model, run_file, with_runs_base
@@ -85,10 +88,9 @@ def _chat(generator: Generator, prompter: Prompter, console: Console) -> None:
     world, turns = generator.world, list[Message]()
     room = max(generator.lane_tokens - generator.options.max_new_tokens, generator.lane_tokens // 2)
     console.print("Type a message. An empty line starts afresh, and Ctrl-D ends.", style="dim")
-    while True:
-        console.print("> ", end="")
-        if not (line := world.share(sys.stdin.readline() if world.rank == 0 else None)):
-            break
+    if world.rank == 0 and sys.stdin.isatty():
+        _edit_lines(world.sentinel)
+    while (line := world.share(_typed() if world.rank == 0 else None)) is not None:
         turns = [*turns, {"role": "user", "content": line.strip()}] if line.strip() else []
         while turns and len(ids := prompter.encode(turns)) > room:
             del turns[:2]
@@ -99,3 +101,24 @@ def _chat(generator: Generator, prompter: Prompter, console: Console) -> None:
                 {"role": "assistant", "content": _stream(generator, prompter, ids, console)}
             )
     console.print()
+
+
+def _edit_lines(sentinel: Sentinel) -> None:
+    """Gives the arrow keys their meaning. On Ctrl-C, readline gets no chance to turn echo on."""
+    with suppress(ImportError):
+        import readline  # noqa: F401
+    modes = termios.tcgetattr(sys.stdin)
+
+    def restore() -> str:
+        with suppress(termios.error):  # the terminal may have closed
+            termios.tcsetattr(sys.stdin, termios.TCSANOW, modes)
+        return ""
+
+    sentinel.rescue = restore
+
+
+def _typed() -> str | None:
+    try:
+        return input("> ")
+    except EOFError:
+        return None

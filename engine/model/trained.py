@@ -102,4 +102,5 @@ def is_untrained(table: Tensor, token: int) -> bool:
     row = table[token].float()
     others = torch.cat([table[max(0, token - 16) : token], table[token + 1 : token + 17]]).float()
     typical = table[:: 1 + len(table) // 256].float().norm(dim=1).median()
-    return bool(row.norm() < typical / 20 or torch.cosine_similarity(others, row).max() > 0.99)
+    # Tuning for chat takes SmolLM2's end of turn from 0.9999 to 0.991; GPT-2's unused have 0.998.
+    return bool(row.norm() < typical / 20 or torch.cosine_similarity(others, row).max() > 0.995)

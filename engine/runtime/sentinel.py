@@ -147,7 +147,9 @@ class Sentinel:
             space = "\n" if "\n" in reason else " "
             text = f"error: {reason.rstrip()}{space}{more}".rstrip()
             with suppress(OSError):  # the terminal may have closed
-                cursor = "\x1b[?25h\n" * os.isatty(2)  # a progress bar hides it
+                if os.isatty(1):  # a progress bar would be drawn again, below the message
+                    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+                cursor = "\x1b[?25h\n" * os.isatty(2)  # and it hides this
                 os.write(2, f"{cursor}{text}\n".encode())
         if self._pulse:
             time.sleep(3 * TICK_SECONDS)  # the others may not have heard the last beats yet
