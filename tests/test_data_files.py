@@ -70,7 +70,7 @@ def test_other_column_names_can_be_mapped(folder):
         ("d.csv", CLEAN + "f,g,h\n", "d.csv, line 5: 3 cells stand under 2 columns"),
         ("d.csv", CLEAN + '"f,g\nh,i\n', "d.csv, line 5: a cell's quotes do not match"),
         ("d.csv", CLEAN + "f\n", "d.csv, line 5: the columns with a value are ['prompt']"),
-        ("d.csv", "q,a\n1,2\n", "d.csv: the columns are 'q,a', and none is one of"),
+        ("d.csv", "Sums\nq,a\n", "d.csv starts 'Sums\\nq,a', and has no column among"),
         ("d.csv", "text,Text\n1,2\n", "d.csv, line 1: two columns are called text"),
         ("d.parquet", "text\n", "d.parquet is not Parquet"),
         ("d.xlsx", "PK", "d.xlsx must be unpacked or saved as"),

@@ -105,6 +105,7 @@ def train(
     with world.agreeing():
         if folder and options.trace and spans:
             write_report(options.trace, timeline.trace(spans))
+            console.print(f"The last step's trace is in {options.trace}")
     if folder and not options.random_weights:
         _describe(folder, job, report.facts, notifier(console))
         console.print(f"The adapter is in {folder.path}")

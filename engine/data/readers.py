@@ -51,8 +51,8 @@ def csv_rows(stream: TextIO, file: Path, known: Set[str]) -> Iterator[Placed]:
     first = min(headers, default=None)
     if first is None:
         raise UserError(
-            f"{file}: the columns are {''.join(top[:1]).strip()[:200]!r}, and none is one of "
-            f"{', '.join(sorted(known))}. Map yours with dataset_columns."
+            f"{file} starts {''.join(top).strip()[:120]!r}, and has no column among "
+            f"{', '.join(sorted(known))}. Map yours, as in --dataset_columns output=Answer."
         )
     skipped, _, separator = first
     stream.seek(0)

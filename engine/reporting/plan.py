@@ -61,7 +61,7 @@ class PlanReport:
     def show(self, console: Console) -> None:
         plan, facts = self.plan, self.facts
         console.print(
-            f"{facts['model']}: {facts['num_layers']} layers, quantization "
+            f"{facts['model']}: {_count(facts['num_layers'], 'layer')}, quantization "
             f"{facts['quantization']}, {facts['dtype']}; {facts['num_trainable']:,} of "
             f"{facts['num_weights']:,} weights train "
             f"({facts['num_trainable'] / facts['num_weights']:.2%})"
