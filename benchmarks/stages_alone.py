@@ -4,6 +4,7 @@ A stage's busy time and peak memory are measured. The step's time is projected, 
 measured passes through the simulator with the catalogue's link.
 """
 
+import gc
 import os
 import random
 import tempfile
@@ -45,9 +46,14 @@ CASES: dict[str, tuple[str, int, int, dict[str, Any]]] = {
         "8b", 2, 2048, {"schedule": "gpipe", "partition": "20,12", "recompute": "full"}
         | {"micro_batch_tokens": 6144},
     ),
-    "8b, head alone": ("8b", 2, 2048, {"partition": "32,0", "micro_batch_tokens": 2048}),
-    "8b, mixed lengths": ("8b", 2, 0, {"schedule": "interleaved", "batch_size": 64}),
-    "8b, short rows": ("8b", 2, 0, {"batch_size": 16, "micro_batch_tokens": 1024}),
+    "13b int8, head alone": (
+        "13b", 2, 1024, {"quantization": "int8", "partition": "40,0", "batch_size": 8}
+    ),
+    "7b, r=128, dropout, float16, mixed lengths": (
+        "7b", 2, 0, {"lora_r": 128, "lora_dropout": 0.05, "dtype": "float16", "batch_size": 48}
+        | {"max_memory": "16GiB"},
+    ),
+    "8b, 3 stages, short rows": ("8b", 3, 0, {"batch_size": 12, "micro_batch_tokens": 1280}),
     "70b, 4 x 24 GiB, auto": ("70b", 4, 2048, {"max_memory": "24GiB", "batch_size": 6}),
     "1b, r=64, dropout": ("1b", 2, 0, {"lora_r": 64, "lora_dropout": 0.05, "batch_size": 128}),
 }  # fmt: skip
@@ -64,7 +70,7 @@ def make_job(
         ids = draw.choices(range(2048), k=length or draw.randint(64, 1024))
         prompt = 0 if length else len(ids) // 3
         rows.append(("", {"input_ids": ids, "labels": [-100] * prompt + ids[prompt:]}))
-    return Job(options, num_stages, "bfloat16", [(rows, 1)])
+    return Job(options, num_stages, changes.get("dtype", "bfloat16"), [(rows, 1)])
 
 
 def run_stage(job: Job, plan: Plan, stage: int, batches: Any, device: torch.device) -> Any:
@@ -75,15 +81,19 @@ def run_stage(job: Job, plan: Plan, stage: int, batches: Any, device: torch.devi
     chunks = {c: [spec.build() for spec in specs[c]] for c in plan.schedule.chunks_of(stage)}
     alone = Stage(loader, plan, stage, chunks, job.options)
     executor, optimizer = alone.executor, alone.optimizer
-    for _ in range(2 + plan.cuda_graphs):  # the last round is timed
+    rounds = []
+    # The first rounds compile and capture. A short step follows the host's jitter, so is repeated.
+    for _ in range(1 + plan.cuda_graphs + (3 if plan.step_seconds < 1 else 1)):
         executor.run(batches, NoNeighbours(alone.allocate), 1.0)
         start = meter.mark()
         if optimizer:
             optimizer.step()
             optimizer.zero_grad()
         update = meter.seconds(start, meter.mark())
-    computed = (s for s in executor.spans() if s.instruction.action is Action.COMPUTE)
-    return {s.instruction.work: s.end - s.start for s in computed}, update, meter.peak_bytes()
+        computed = (s for s in executor.spans() if s.instruction.action is Action.COMPUTE)
+        rounds.append(({s.instruction.work: s.end - s.start for s in computed}, update))
+    timed = sorted(rounds[1 + plan.cuda_graphs :], key=lambda each: sum(each[0].values()))
+    return *timed[len(timed) // 2], meter.peak_bytes()
 
 
 def compare(job: Job, num_stages: int, world: World) -> dict[str, Any]:
@@ -152,6 +162,7 @@ def main() -> None:
     parser = results.command_line(__doc__)
     parser.add_argument("--only", nargs="+", default=[""], help="the cases with these in the name")
     args = parser.parse_args()
+    gc.freeze()  # as train does
     world, found = World(Sentinel()), []
     for label, (shape, num_stages, length, changes) in CASES.items():
         if any(part in label for part in args.only):
