@@ -28,7 +28,9 @@ def main() -> None:
         print(found := {"label": label, "loss": json.loads(text)["loss"]})
         return found
 
-    found = [loss("base and adapter", "--adapter", args.run)]
+    base = ["--model_name_or_path", options["model_name_or_path"]]
+    base += ["--quantization", options["quantization"]]
+    found = [loss("base alone", *base), loss("base and adapter", "--adapter", args.run)]
     with tempfile.TemporaryDirectory() as scratch:
         for into in ("dequantized", "original"):
             stagetune(
