@@ -72,6 +72,21 @@ def test_search_never_loses_to_its_start_and_its_bound_holds(case):
     assert case.step_seconds(found) <= case.step_seconds(start)
 
 
+def test_a_rank_that_is_faster_alone_gains_as_far_as_the_other_waits():
+    workload, profile = job(llama(8, vocabulary=2048), "2xa100", 64)
+    cards = [replace(card, timings=replace(card.timings, alone=0.8)) for card in profile.cards]
+
+    def ratio(name, counts):
+        usual, eased = (
+            problem(workload, each, Schedule.over(name, (0, 1))).step_seconds(counts)
+            for each in (profile, replace(profile, cards=tuple(cards)))
+        )
+        return eased / usual
+
+    found = ratio("naive", (4, 4)), ratio("1f1b", (6, 2)), ratio("1f1b", (4, 4))
+    assert found == pytest.approx((0.8, 0.8 + 0.2 / 3, 1), abs=0.01)
+
+
 def test_the_head_counts_as_layers():
     case = problem(*job(llama(), "2xh100", length=4096), Schedule.over("1f1b", (0, 1)))
     assert partitioners.uniform(case) == [16, 16]

@@ -130,7 +130,8 @@ class Problem:
         """The simulated step, with a pair's reference pass, the reduction and the optimizer."""
         if (key := tuple(counts)) not in self._steps:
             rounds = (self.simulate(key, only) for only in (False, True)[: 1 + self._paired])
-            self._steps[key] = sum(max(span.end for span in spans) for spans in rounds)
+            ends = [max(span.end for span in spans) for spans in rounds]
+            self._steps[key] = sum(ends) * self._pace(key, ends[0])
         return self._steps[key] + self._update_seconds(key)
 
     def least_seconds(self, counts: Counts) -> float:
@@ -140,13 +141,21 @@ class Problem:
         """
         loads, chunks = self.loads(counts), self.chunks(counts)
         if self.schedule.name == "naive":
-            return sum(load.seconds for load in loads)
+            return (bound := sum(load.seconds for load in loads)) * self._pace(counts, bound)
         bound = waited = 0.0
         for chunk, stage in zip(chunks, self.schedule.placement[: self.num_stages], strict=False):
             bound = max(bound, waited + loads[stage].seconds)
             rows = self._seconds[stage][0]
             waited += _pass_seconds(chunk, rows[0])[0] + _pass_seconds(chunk, rows[-1])[1]
-        return bound + self._update_seconds(counts)
+        return bound * self._pace(counts, bound) + self._update_seconds(counts)
+
+    def _pace(self, counts: Counts, seconds: float) -> float:
+        """What a step's time comes to, given that a CPU rank gains speed while others wait."""
+        ranks, alone = self.num_stages * self.rows.num_replicas, self.cards[0][0].timings.alone
+        if alone == 1 or ranks == 1:
+            return 1.0
+        busy = self.rows.num_replicas * sum(load.seconds for load in self.loads(counts))
+        return 1 - (1 - alone) * (ranks - max(1, busy / seconds)) / (ranks - 1)
 
     @cached_property
     def _chunks(self) -> list[list[int]]:
@@ -154,9 +163,8 @@ class Problem:
 
     @cached_property
     def _seconds(self) -> list[tuple[list[Seconds], Seconds]]:
-        alone = self.schedule.name == "naive" and self.rows.num_replicas == 1
         return [
-            max((self.rows.seconds(c.timings, alone) for c in cards), key=lambda s: s[1].backward)
+            max((self.rows.seconds(c.timings) for c in cards), key=lambda s: s[1].backward)
             for cards in self.cards
         ]
 

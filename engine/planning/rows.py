@@ -73,11 +73,11 @@ class Rows:
         self.most_full = (sum(workload.heaviest) + self.most * profile.row_multiple) / self.largest
         """How many rows of the largest size a step's tokens would fill."""
         self._model = workload.model
-        self._seconds: dict[tuple[Timings, bool], tuple[list[Seconds], Seconds]] = {}
+        self._seconds: dict[Timings, tuple[list[Seconds], Seconds]] = {}
 
-    def seconds(self, t: Timings, alone: bool) -> tuple[list[Seconds], Seconds]:
+    def seconds(self, t: Timings) -> tuple[list[Seconds], Seconds]:
         """For each row, and for all together."""
-        if (t, alone) not in self._seconds:
+        if t not in self._seconds:
             curves = (t.forward, t.backward, t.recomputed_backward)
             layer = list(zip(curves, (0, 0, 0) if self.graphs else t.launch, strict=True))
 
@@ -87,11 +87,11 @@ class Rows:
                 passes += [t.at(t.embedding, tokens)]
                 passes += [t.at(curve, supervised) for curve in (t.head_forward, t.head_backward)]
                 copies = [n / t.host_bytes_per_second for n in self._copies(tokens, supervised)]
-                return Seconds(*(each * t.alone**alone for each in passes), *copies)
+                return Seconds(*passes, *copies)
 
             each = list(map(of_row, self.tokens, self.supervised))
-            self._seconds[t, alone] = each, Seconds(*map(sum, zip(*each, strict=True)))
-        return self._seconds[t, alone]
+            self._seconds[t] = each, Seconds(*map(sum, zip(*each, strict=True)))
+        return self._seconds[t]
 
     def _copies(self, tokens: int, supervised: int) -> tuple[int, int, int]:
         """Bytes. An offloaded head comes over twice for each chunk of tokens."""
