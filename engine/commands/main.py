@@ -4,11 +4,13 @@ import base64
 import gc
 import json
 import os
+import random
 import shutil
 import socket
 import sys
 import traceback
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cache
 from importlib import import_module
 from typing import Any, NoReturn
@@ -112,8 +114,11 @@ def run_rank(command: str, *runs: Sequence[str]) -> NoReturn:
 
 
 def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return int(probe.getsockname()[1])
+    """One below those that Linux hands out, or any socket could take it during the imports."""
+    for port in random.SystemRandom().sample(range(20_000, 32_768), 100):
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    raise UserError("No port on 127.0.0.1 is free for the ranks to meet at.")
 
 
 def _launch(command: str, arguments: Sequence[str]) -> None:
