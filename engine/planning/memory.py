@@ -132,8 +132,9 @@ class Footprint:
         warm_up = (self.workspace + self.kept) * any(chunk.num_layers for chunk in chunks)
         return pools + max(head, warm_up) + GRAPH_BYTES * (warm_up > 0)
 
-    def beside_weights(self, chunks: Sequence[Chunk], working: int, linked: bool) -> int:
-        transfers = linked * (len(chunks) + 1) * SENDS_PER_LINK * self.hidden
+    def beside_weights(self, chunks: Sequence[Chunk], working: int, other_rows: int) -> int:
+        """`other_rows` may be on their way to and from the stage while it works on one."""
+        transfers = (len(chunks) + 1) * min(SENDS_PER_LINK, other_rows) * self.hidden
         loading = self.loading * any(chunk.num_layers for chunk in chunks)
         fetched = (
             min(IN_TRANSIT, sum(c.offload.num_layers for c in chunks)) * self.model.layer_bytes

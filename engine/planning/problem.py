@@ -209,7 +209,8 @@ class Problem:
         else:
             working = footprint.working(chunks, moments, self.rows.most_full)
         weights = footprint.weights(chunks)
-        tensors = weights + footprint.beside_weights(chunks, working, self.num_stages > 1)
+        other_rows = (self.rows.most - 1) * (self.num_stages > 1)
+        tensors = weights + footprint.beside_weights(chunks, working, other_rows)
         peak = tensors + int(self._reserve * tensors) + card.context_bytes
         host = footprint.on_host(chunks, moments) if any(any(c.offload) for c in chunks) else 0
         return Load(chunks, seconds, weights, tensors, peak, max(0, peak - card.memory_bytes), host)
