@@ -81,8 +81,9 @@ def run_stage(job: Job, plan: Plan, stage: int, batches: Any, device: torch.devi
     chunks = {c: [spec.build() for spec in specs[c]] for c in plan.schedule.chunks_of(stage)}
     alone = Stage(loader, plan, stage, chunks, job.options)
     executor, optimizer = alone.executor, alone.optimizer
+    alone.try_out(job.workload)  # as a run does: memory is planned for the fullest step
     rounds = []
-    # The first rounds compile and capture. A short step follows the host's jitter, so is repeated.
+    # The first rounds warm up and capture. A short step follows the host's jitter, so is repeated.
     for _ in range(1 + plan.cuda_graphs + (3 if plan.step_seconds < 1 else 1)):
         executor.run(batches, NoNeighbours(alone.allocate), 1.0)
         start = meter.mark()

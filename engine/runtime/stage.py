@@ -55,7 +55,9 @@ class Stage:
         This also compiles the layers, on all stages at once.
         """
         largest, count = self._plan.largest_row, self._plan.rows_to_fill(self._index)
-        left = range(max(largest, sum(workload.heaviest)), 0, -largest)[:count]
+        # A graph's slot keeps the room of the largest row that it ever served.
+        tokens = count * largest if self._plan.cuda_graphs else sum(workload.heaviest)
+        left = range(max(largest, tokens), 0, -largest)[:count]
         shape = workload.longest_sequence, self._plan.most_keys
         rows = [stand_in_row(min(largest, padded(n, 16, False)), *shape) for n in left]
         # Kernels are tuned on their first row, with copies of its tensors that no plan counts.
