@@ -9,6 +9,8 @@ from unittest.mock import patch
 
 from engine.commands.main import free_port, prepare_libraries, run_rank
 
+PRELOADED = [__name__]
+"""The modules that the server imports."""
 _CONTEXT = multiprocessing.get_context("forkserver")
 _SERVER = {"CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": str(Path(__file__).parents[1]), "FORKS": "1"}
 
@@ -39,7 +41,7 @@ def start(
     prepare: Callable[[], None] | None = None,
 ) -> list[Rank]:
     """Each runs `prepare`, then the command once for each command line. All write to `log`."""
-    _CONTEXT.set_forkserver_preload([__name__])
+    _CONTEXT.set_forkserver_preload(PRELOADED)
     env = os.environ | {"WORLD_SIZE": str(num_ranks), "MASTER_PORT": str(free_port())}
     env["CUDA_VISIBLE_DEVICES"] = ""
     return [

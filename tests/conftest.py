@@ -6,6 +6,7 @@ import torch
 from hypothesis import settings
 
 import engine.model  # noqa: F401  (imports bitsandbytes safely, before any test imports peft)
+from benchmarks import forks
 
 from . import tiny
 
@@ -13,6 +14,7 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=100, database=None
 )
 settings.load_profile("seeded")
+forks.PRELOADED.append("tests.brief")
 
 
 def pytest_collection_modifyitems(items):
