@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from engine.planning.schedules import CHUNKS_PER_STAGE, Action, Pass, Schedule, in_flight, program
-from engine.planning.simulator import busy_seconds, simulate
+from engine.planning.simulator import Simulator, busy_seconds
 
 schedules = st.builds(
     Schedule.over,
@@ -111,7 +111,7 @@ def test_1f1b_spelled_out():
 def test_simulated_bubbles_are_the_textbook_ones(name, depth):
     count, chunks = 16, CHUNKS_PER_STAGE[name]
     lists = program(Schedule.over(name, tuple(range(depth))), count)
-    spans = simulate(lists, lambda work: 0.5 / chunks, lambda work: 0)
+    spans = Simulator(lists).spans([[0.5 / chunks] * 2 * chunks * depth + [0]] * count)
     expected = count * depth if name == "naive" else count + (depth - 1) / chunks
     assert max(span.end for span in spans) == pytest.approx(expected)
     assert [busy_seconds(spans, stage) for stage in range(depth)] == [count] * depth
@@ -120,7 +120,7 @@ def test_simulated_bubbles_are_the_textbook_ones(name, depth):
 def test_slack_hides_a_slow_link():
     def step(slack):
         lists = program(Schedule.over("1f1b", (0, 1), slack), 16)
-        return max(span.end for span in simulate(lists, lambda work: 1, lambda work: 0.5))
+        return Simulator(lists).seconds([[1, 1, 1, 1, 0.5]] * 16)
 
     assert step(slack=True) == 2 * 17 + 2 * 0.5  # only the first and the last transfer show
     assert step(slack=False) > step(slack=True) + 5

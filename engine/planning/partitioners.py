@@ -1,13 +1,13 @@
 """Partitioners: plain functions from a `Problem` to the number of decoder layers in each chunk."""
 
-import heapq
 import operator
 import os
 import pkgutil
 import re
 import sys
 from collections.abc import Callable
-from itertools import permutations
+from functools import cache
+from itertools import accumulate, pairwise, permutations
 from typing import Any
 
 from ..errors import UserError
@@ -87,23 +87,37 @@ def search(problem: Problem) -> Counts:
 def balance(problem: Problem, cost: Callable[[int, Counts], Any]) -> Counts:
     """Minimises the largest `cost(stage, counts)`, which must not fall as a stage gains layers.
 
-    Each layer goes to the stage that costs least with it. Since layers are alike, that is exact.
-    A stage with two chunks shares its layers so that both take about the same time.
+    From shares that follow the cards' speeds, the costliest stage hands a layer to the one that
+    costs least with it, for as long as that helps. Since layers are alike, that is exact. A stage
+    with two chunks shares its layers so that both take about the same time.
     """
-    last = problem.num_chunks - 1
-    head = problem.head_seconds() / problem.layer_seconds(problem.schedule.placement[last])
-    counts = [0] * problem.num_chunks
+    stages, last = range(problem.num_stages), problem.num_chunks - 1
+    head = int(problem.head_seconds() / problem.layer_seconds(problem.schedule.placement[last]))
 
-    def offer(stage: int) -> tuple[Any, int, int]:
-        chunk = min(problem.schedule.chunks_of(stage), key=lambda c: counts[c] + head * (c == last))
-        return cost(stage, [count + (c == chunk) for c, count in enumerate(counts)]), chunk, stage
+    def shared(stage: int, total: int) -> list[int]:
+        counts, (first, *others) = [0] * problem.num_chunks, problem.schedule.chunks_of(stage)
+        for chunk in others:
+            counts[chunk] = max(0, (total - head * (chunk == last)) // 2)
+        counts[first] = total - sum(counts)
+        return counts
 
-    offers = sorted(map(offer, range(problem.num_stages)))
-    for _ in range(problem.num_layers):
-        _, chunk, stage = offers[0]
-        counts[chunk] += 1
-        heapq.heapreplace(offers, offer(stage))
-    return counts
+    @cache
+    def rank(stage: int, total: int) -> tuple[Any, int, int]:
+        """Of equal costs, the one whose newest layer is in the earlier chunk is the lower."""
+        counts = shared(stage, total)
+        newest = list(map(operator.gt, counts, shared(stage, total - 1))).index(True)
+        return cost(stage, counts), newest, stage
+
+    rates = list(accumulate((1 / problem.layer_seconds(stage) for stage in stages), initial=0))
+    totals = [b - a for a, b in pairwise(round(problem.num_layers * r / rates[-1]) for r in rates)]
+    while len(stages) > 1:
+        *_, giver = worst = max(rank(stage, totals[stage]) for stage in stages if totals[stage])
+        *_, taker = best = min(rank(stage, totals[stage] + 1) for stage in stages if stage != giver)
+        if best > worst:
+            break
+        totals[giver] -= 1
+        totals[taker] += 1
+    return list(map(sum, zip(*map(shared, stages, totals), strict=True)))
 
 
 BUILT_IN: dict[str, Partitioner] = {

@@ -1,16 +1,18 @@
 """A layout with everything fixed but the partition: what a partitioner is given."""
 
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cache, cached_property
+from itertools import chain
 from typing import NamedTuple
 
 from .memory import ALLOCATOR_SHARE, UNEVEN_ALLOCATOR_SHARE, Chunk, Footprint
 from .offload import Allowance, Level, Offload, Saving, savings
 from .profiles import Card, Profile
 from .rows import Rows, Seconds
-from .schedules import Pass, Schedule, in_flight, program
-from .simulator import Span, simulate
+from .schedules import Schedule, in_flight
+from .simulator import Durations, Span, simulator
 from .workload import Workload
 
 Counts = Sequence[int]
@@ -65,7 +67,7 @@ class Problem:
         """Each stage's cards, one per replica. The slowest and the smallest of them count."""
         self._loads: dict[tuple[int, ...], Load] = {}
         self._steps: dict[tuple[int, ...], float] = {}
-        self._last_saving = [0] * self.num_stages
+        self._last_saving: dict[int, int] = {}
 
     def load(self, stage: int, counts: Counts) -> Load:
         """The stage recomputes and offloads as little as lets it fit."""
@@ -111,26 +113,18 @@ class Problem:
         total = self._seconds[self.schedule.placement[-1]][1]
         return total.head_forward + total.head_backward
 
-    def simulate(self, counts: Counts, forward_only: bool = False) -> list[Span]:
+    def simulate(self, counts: Counts) -> list[Span]:
         """The passes and transfers of the typical step."""
-        table = [
-            [_pass_seconds(chunk, row) for row in self._seconds[stage][0]]
-            for chunk, stage in zip(self.chunks(counts), self.schedule.placement, strict=True)
-        ]
-        row_bytes = self.model.hidden * self.model.value_bytes
-        transfers = [self.link.seconds(tokens * row_bytes) for tokens in self.rows.tokens]
-
-        def compute_seconds(work: Pass) -> float:
-            return table[work.chunk][work.micro_batch][work.backward]
-
-        instructions = program(self.schedule, len(transfers), self.num_chunks * forward_only)
-        return simulate(instructions, compute_seconds, lambda work: transfers[work.micro_batch])
+        return simulator(self.schedule, len(self.rows.tokens), 0).spans(self._durations(counts))
 
     def step_seconds(self, counts: Counts) -> float:
         """The simulated step, with a pair's reference pass, the reduction and the optimizer."""
         if (key := tuple(counts)) not in self._steps:
-            rounds = (self.simulate(key, only) for only in (False, True)[: 1 + self._paired])
-            ends = [max(span.end for span in spans) for spans in rounds]
+            durations = self._durations(key)
+            ends = [
+                simulator(self.schedule, len(durations), num_frozen).seconds(durations)
+                for num_frozen in (0, self.num_chunks)[: 1 + self._paired]
+            ]
             self._steps[key] = sum(ends) * self._pace(key, ends[0])
         return self._steps[key] + self._update_seconds(key)
 
@@ -148,6 +142,19 @@ class Problem:
             rows = self._seconds[stage][0]
             waited += _pass_seconds(chunk, rows[0])[0] + _pass_seconds(chunk, rows[-1])[1]
         return bound * self._pace(counts, bound) + self._update_seconds(counts)
+
+    def _durations(self, counts: Counts) -> Durations:
+        chunks = list(zip(self.chunks(counts), self.schedule.placement, strict=True))
+        token_bytes = self.model.hidden * self.model.value_bytes
+
+        def of_row(row: int) -> list[float]:
+            passes = (_pass_seconds(chunk, self._seconds[stage][0][row]) for chunk, stage in chunks)
+            return [*chain(*passes), self.link.seconds(self.rows.tokens[row] * token_bytes)]
+
+        sizes = list(zip(self.rows.tokens, self.rows.supervised, strict=True))
+        one_of_each = {size: row for row, size in enumerate(sizes)}
+        by_size = {size: of_row(row) for size, row in one_of_each.items()}
+        return [by_size[size] for size in sizes]
 
     def _pace(self, counts: Counts, seconds: float) -> float:
         """What a step's time comes to, given that a CPU rank gains speed while others wait."""
@@ -187,18 +194,24 @@ class Problem:
         most = min(self.allowance.most, Level.EMBEDDING if self.rows.graphs else Level.LAYERS)
         total = sum(counts[chunk] for chunk in self._chunks[stage])
         steps = savings(total, self.recompute, self.allowance.least, most)
+
+        @cache
+        def load(index: int) -> Load:
+            return self._load(stage, counts, steps[index])
+
+        def fits(index: int) -> bool:
+            return index == len(steps) - 1 or not load(index).excess_bytes
+
         # Partitioners ask about neighbouring counts, so the last answer is close to this one.
-        index = min(len(steps) - 1, self._last_saving[stage])
-        load = self._load(stage, counts, steps[index])
-        while index and not load.excess_bytes:
-            if (faster := self._load(stage, counts, steps[index - 1])).excess_bytes:
-                break
-            load, index = faster, index - 1
-        while index < len(steps) - 1 and load.excess_bytes:
+        index = min(len(steps) - 1, self._last_saving.get(stage, 0))
+        if stage not in self._last_saving and not fits(0):
+            index = bisect_left(range(len(steps)), True, key=fits)
+        while index and fits(index) and fits(index - 1):
+            index -= 1
+        while not fits(index):
             index += 1
-            load = self._load(stage, counts, steps[index])
         self._last_saving[stage] = index
-        return load
+        return load(index)
 
     def _load(self, stage: int, counts: Counts, saving: Saving) -> Load:
         card, footprint, moments = self._memory[stage]

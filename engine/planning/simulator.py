@@ -1,9 +1,14 @@
 """Plays the executor's own instruction lists against predicted durations."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
-from .schedules import Action, Instruction, Pass, Program
+from .schedules import Action, Instruction, Pass, Program, Schedule, program
+
+Durations = Sequence[Sequence[float]]
+"""For each micro-batch: each chunk's forward and backward pass in turn, then one transfer."""
+_TRANSFER = -1
 
 
 class Span(NamedTuple):
@@ -15,44 +20,72 @@ class Span(NamedTuple):
     end: float
 
 
-def simulate(
-    program: Program,
-    compute_seconds: Callable[[Pass], float],
-    transfer_seconds: Callable[[Pass], float],
-) -> list[Span]:
-    """A transfer runs beside compute, once both ends have started it and its link is free."""
-    clocks, cursors = [0.0] * len(program), [0] * len(program)
-    sent: dict[Pass, float] = {}
-    expected: dict[Pass, tuple[Instruction, float]] = {}
-    link_free: dict[tuple[int, int], float] = {}
-    spans: list[Span] = []
-    send, receive_action, new = Action.SEND, Action.RECEIVE, tuple.__new__  # this loop is hot
-    while cursors != [len(instructions) for instructions in program]:
-        before = cursors.copy()
-        for stage, instructions in enumerate(program):
-            clock, cursor = clocks[stage], cursors[stage]
-            while cursor < len(instructions):
-                instruction = action, work, _ = instructions[cursor]
-                if action is send:
-                    sent[work] = clock
-                elif action is receive_action:
-                    expected[work] = instruction, clock
-                else:
-                    if work in expected:
-                        if work not in sent:
-                            break
-                        receive, posted = expected[work]
-                        link = receive.peer, stage
-                        start = max(sent[work], posted, link_free.get(link, 0.0))
-                        arrival = link_free[link] = start + transfer_seconds(work)
-                        spans.append(new(Span, (stage, receive, start, arrival)))
-                        clock = max(clock, arrival)
-                    start, clock = clock, clock + compute_seconds(work)
-                    spans.append(new(Span, (stage, instruction, start, clock)))
-                cursor += 1
-            clocks[stage], cursors[stage] = clock, cursor
-        assert cursors != before, "the program deadlocks"
-    return spans
+class Simulator:
+    """What waits for what does not depend on the durations, so it is worked out once.
+
+    An event is a pass or a transfer, numbered from 1; 0 is the step's start. A pass waits for its
+    stage's last pass and for its input. A transfer runs beside compute, once both ends have started
+    it and its link is free.
+    """
+
+    def __init__(self, lists: Program) -> None:
+        self._events: list[tuple[int, Instruction]] = []
+        self._waits: list[tuple[int, int, int, int, int]] = []
+        """Three earlier events, and the place of this one's duration."""
+        latest, cursors = [0] * len(lists), [0] * len(lists)
+        sent: dict[Pass, int] = {}
+        posted: dict[Pass, tuple[Instruction, int]] = {}
+        on_link: dict[tuple[int, int], int] = {}
+        events, waits, send, receive = self._events, self._waits, Action.SEND, Action.RECEIVE
+        while cursors != list(map(len, lists)):
+            before = cursors.copy()
+            for stage, instructions in enumerate(lists):
+                last, cursor = latest[stage], cursors[stage]
+                while cursor < len(instructions):
+                    instruction = action, work, _ = instructions[cursor]
+                    if action is send:
+                        sent[work] = last
+                    elif action is receive:
+                        posted[work] = instruction, last
+                    else:
+                        arrival, (micro_batch, chunk, backward) = 0, work
+                        if work in posted:
+                            if work not in sent:
+                                break
+                            transfer, ready = posted[work]
+                            free = on_link.get(link := (transfer.peer, stage), 0)
+                            events.append((stage, transfer))
+                            waits.append((sent[work], ready, free, micro_batch, _TRANSFER))
+                            arrival = on_link[link] = len(events)
+                        events.append((stage, instruction))
+                        waits.append((last, arrival, 0, micro_batch, 2 * chunk + backward))
+                        last = len(events)
+                    cursor += 1
+                latest[stage], cursors[stage] = last, cursor
+            assert cursors != before, "the program deadlocks"
+
+    def seconds(self, durations: Durations) -> float:
+        """The step's length."""
+        return max(self._ends(durations))
+
+    def spans(self, durations: Durations) -> list[Span]:
+        ends = self._ends(durations)
+        return [
+            Span(*event, max(ends[a], ends[b], ends[c]), end)
+            for event, (a, b, c, _, _), end in zip(self._events, self._waits, ends[1:], strict=True)
+        ]
+
+    def _ends(self, durations: Durations) -> list[float]:
+        ends = [0.0]
+        for a, b, c, micro_batch, place in self._waits:
+            start = ends[a] if ends[a] > ends[b] else ends[b]  # `max` takes twice as long
+            ends.append((start if start > ends[c] else ends[c]) + durations[micro_batch][place])
+        return ends
+
+
+@lru_cache(maxsize=32)
+def simulator(schedule: Schedule, num_micro_batches: int, num_frozen_chunks: int = 0) -> Simulator:
+    return Simulator(program(schedule, num_micro_batches, num_frozen_chunks))
 
 
 def busy_seconds(spans: list[Span], stage: int) -> float:
