@@ -8,6 +8,7 @@ import gc
 import os
 import random
 import tempfile
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -21,8 +22,8 @@ from engine.data.micro_batches import MicroBatcher
 from engine.planning import catalogue
 from engine.planning.planner import Plan, replay
 from engine.planning.profiles import Link, Profile
-from engine.planning.schedules import Action, Pass, program
-from engine.planning.simulator import simulate
+from engine.planning.schedules import Action, Pass
+from engine.planning.simulator import simulator
 from engine.runtime.measure import measure, survey
 from engine.runtime.meter import Meter
 from engine.runtime.pipeline import chunk_specs
@@ -54,6 +55,10 @@ CASES: dict[str, tuple[str, int, int, dict[str, Any]]] = {
         | {"max_memory": "16GiB"},
     ),
     "8b, 3 stages, short rows": ("8b", 3, 0, {"batch_size": 12, "micro_batch_tokens": 1280}),
+    "8b, v, short equal rows": (
+        "8b", 2, 256, {"schedule": "v", "batch_size": 24, "micro_batch_tokens": 768}
+    ),
+    "8b, 16,16,0": ("8b", 3, 2048, {"partition": "16,16,0", "batch_size": 6}),
     "70b, 4 x 24 GiB, auto": ("70b", 4, 2048, {"max_memory": "24GiB", "batch_size": 6}),
     "1b, r=64, dropout": ("1b", 2, 0, {"lora_r": 64, "lora_dropout": 0.05, "batch_size": 128}),
 }  # fmt: skip
@@ -119,12 +124,13 @@ def compare(job: Job, num_stages: int, world: World) -> dict[str, Any]:
         strict=True,
     )
     seconds = {work: each for stage in passes for work, each in stage.items()}
-
-    def transfer_seconds(work: Pass) -> float:
-        return profile.link.seconds(2 * job.shape.hidden * len(batches[work.micro_batch].positions))
-
-    spans = simulate(program(plan.schedule, len(batches)), seconds.__getitem__, transfer_seconds)
-    step_seconds = max(span.end for span in spans) + max(updates)
+    route = list(product(range(len(plan.chunks)), (False, True)))
+    durations = [
+        [seconds[Pass(index, *hop)] for hop in route]
+        + [profile.link.seconds(2 * job.shape.hidden * len(batch.positions))]
+        for index, batch in enumerate(batches)
+    ]
+    step_seconds = simulator(plan.schedule, len(batches)).seconds(durations) + max(updates)
     free, total = torch.cuda.mem_get_info()
     return {
         "plan": report.to_json(),
