@@ -6,7 +6,7 @@ from itertools import product
 from pathlib import Path
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from engine.errors import UserError
@@ -47,6 +47,7 @@ def every_partition(case):
     return [each for each in counts if sum(each) == case.num_layers]
 
 
+@settings(max_examples=500)
 @given(problems())
 def test_minmax_equals_brute_force(case):
     def busiest(counts):
@@ -66,7 +67,7 @@ def test_every_layer_is_placed_once(case, partitioner):
 
 @given(problems(list(Level)))
 def test_search_never_loses_to_its_start_and_its_bound_holds(case):
-    start, found = partitioners.minmax(case), partitioners.search(case)
+    start, found = partitioners.search_start(case), partitioners.search(case)
     assert case.fits(found) == case.fits(start)
     assert case.least_seconds(found) * (1 - 1e-9) <= case.step_seconds(found)
     assert case.step_seconds(found) <= case.step_seconds(start)

@@ -5,12 +5,13 @@ import os
 import pkgutil
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache
 from itertools import accumulate, pairwise, permutations
 from typing import Any
 
 from ..errors import UserError
+from .offload import Level
 from .problem import Counts, Problem
 
 Partitioner = Callable[[Problem], Counts]
@@ -46,7 +47,7 @@ def by_time(problem: Problem) -> Counts:
     return balance(problem, seconds)
 
 
-def minmax(problem: Problem) -> Counts:
+def minmax(problem: Problem, any_split: bool = True) -> Counts:
     """The least time of the busiest stage, recomputation included, among partitions that fit.
 
     Where layers must be offloaded, every card is filled first.
@@ -54,14 +55,19 @@ def minmax(problem: Problem) -> Counts:
 
     def cost(stage: int, counts: Counts) -> tuple[int, int, float]:
         load = problem.load(stage, counts)
-        return load.excess_bytes, load.num_offloaded, load.seconds
+        return load.excess_bytes, load.num_offloaded, round(load.seconds, 9)
 
-    return balance(problem, cost)
+    return balance(problem, cost, any_split and problem.allowance.most < Level.LAYERS)
+
+
+def search_start(problem: Problem) -> Counts:
+    """A stage with unequal chunks may recompute less, but it leaves its neighbours waiting."""
+    return minmax(problem, any_split=False)
 
 
 def search(problem: Problem) -> Counts:
-    """From `minmax`, moves one layer at a time for as long as the simulated step gets shorter."""
-    best = tuple(minmax(problem))
+    """Moves one layer at a time for as long as the simulated step gets shorter."""
+    best = tuple(search_start(problem))
     if not problem.fits(best) or any(load.num_offloaded for load in problem.loads(best)):
         return best
     seconds, tried = problem.step_seconds(best), {best}
@@ -84,29 +90,39 @@ def search(problem: Problem) -> Counts:
     return best
 
 
-def balance(problem: Problem, cost: Callable[[int, Counts], Any]) -> Counts:
+def balance(
+    problem: Problem, cost: Callable[[int, Counts], Any], any_split: bool = False
+) -> Counts:
     """Minimises the largest `cost(stage, counts)`, which must not fall as a stage gains layers.
 
     From shares that follow the cards' speeds, the costliest stage hands a layer to the one that
     costs least with it, for as long as that helps. Since layers are alike, that is exact. A stage
-    with two chunks shares its layers so that both take about the same time.
+    with two chunks shares its layers so that both take about the same time; with `any_split`, as
+    nearly so as its least cost allows.
     """
     stages, last = range(problem.num_stages), problem.num_chunks - 1
     head = int(problem.head_seconds() / problem.layer_seconds(problem.schedule.placement[last]))
 
-    def shared(stage: int, total: int) -> list[int]:
-        counts, (first, *others) = [0] * problem.num_chunks, problem.schedule.chunks_of(stage)
-        for chunk in others:
-            counts[chunk] = max(0, (total - head * (chunk == last)) // 2)
-        counts[first] = total - sum(counts)
-        return counts
+    def splits(stage: int, total: int) -> Iterator[list[int]]:
+        """The stage's part of a partition, the most even first."""
+        first, second = operator.itemgetter(0, -1)(problem.schedule.chunks_of(stage))
+        even = max(0, (total - head * (second == last)) // 2)
+        shares = range(total + 1) if any_split and first != second else [even]
+        for share in sorted(shares, key=lambda share: abs(share - even)):
+            counts = [0] * problem.num_chunks
+            counts[first] = total - share
+            counts[second] += share
+            yield counts
+
+    @cache
+    def cheapest(stage: int, total: int) -> tuple[Any, list[int]]:
+        return min(((cost(stage, c), c) for c in splits(stage, total)), key=operator.itemgetter(0))
 
     @cache
     def rank(stage: int, total: int) -> tuple[Any, int, int]:
         """Of equal costs, the one whose newest layer is in the earlier chunk is the lower."""
-        counts = shared(stage, total)
-        newest = list(map(operator.gt, counts, shared(stage, total - 1))).index(True)
-        return cost(stage, counts), newest, stage
+        grown = map(operator.gt, next(splits(stage, total)), next(splits(stage, total - 1)))
+        return cheapest(stage, total)[0], list(grown).index(True), stage
 
     rates = list(accumulate((1 / problem.layer_seconds(stage) for stage in stages), initial=0))
     totals = [b - a for a, b in pairwise(round(problem.num_layers * r / rates[-1]) for r in rates)]
@@ -117,7 +133,8 @@ def balance(problem: Problem, cost: Callable[[int, Counts], Any]) -> Counts:
             break
         totals[giver] -= 1
         totals[taker] += 1
-    return list(map(sum, zip(*map(shared, stages, totals), strict=True)))
+    parts = (cheapest(stage, totals[stage])[1] for stage in stages)
+    return list(map(sum, zip(*parts, strict=True)))
 
 
 BUILT_IN: dict[str, Partitioner] = {

@@ -8,7 +8,7 @@ from itertools import accumulate
 
 from .memory import Chunk
 from .offload import Allowance, Level, spread
-from .partitioners import minmax, search
+from .partitioners import search, search_start
 from .problem import Load, Problem
 from .profiles import Profile
 from .request import Request
@@ -215,7 +215,7 @@ def _ideal_seconds(problem: Problem) -> float:
 def _partition(problem: Problem, request: Request) -> tuple[int, ...]:
     if isinstance(request.partition, tuple):
         return request.partition
-    return tuple((minmax if request.partition is search else request.partition)(problem))
+    return tuple((search_start if request.partition is search else request.partition)(problem))
 
 
 def _problems(
