@@ -86,6 +86,9 @@ def test_a_rank_that_is_faster_alone_gains_as_far_as_the_other_waits():
 
     found = ratio("naive", (4, 4)), ratio("1f1b", (6, 2)), ratio("1f1b", (4, 4))
     assert found == pytest.approx((0.8, 0.8 + 0.2 / 3, 1), abs=0.01)
+    naive = problem(workload, replace(profile, cards=tuple(cards)), Schedule.over("naive", (0, 1)))
+    end = max(span.end for span in naive.simulate((4, 4)))
+    assert end == pytest.approx(naive.step_seconds((4, 4)), rel=0.01)
 
 
 def test_the_head_counts_as_layers():

@@ -107,7 +107,7 @@ def make_plan(workload: Workload, profile: Profile, request: Request) -> Plan:
             )
             if resident.fits(counts) and _score(resident, counts) <= _score(problem, counts):
                 problem = resident
-    seconds = problem.step_seconds(counts)
+    seconds, pace = problem.step_seconds(counts), problem.pace(counts)
     return Plan(
         problem.schedule,
         problem.rows.num_replicas,
@@ -116,7 +116,7 @@ def make_plan(workload: Workload, profile: Profile, request: Request) -> Plan:
         problem.rows.graphs,
         problem.rows.most_keys,
         tuple(problem.chunks(counts)),
-        tuple(problem.loads(counts)),
+        tuple(load._replace(seconds=pace * load.seconds) for load in problem.loads(counts)),
         len(problem.rows.tokens),
         seconds,
         sum(workload.lengths) / seconds,

@@ -12,7 +12,7 @@ from .offload import Allowance, Level, Offload, Saving, savings
 from .profiles import Card, Profile
 from .rows import Rows, Seconds
 from .schedules import Schedule, in_flight
-from .simulator import Durations, Span, simulator
+from .simulator import Durations, Simulator, Span, simulator
 from .workload import Workload
 
 Counts = Sequence[int]
@@ -115,14 +115,20 @@ class Problem:
 
     def simulate(self, counts: Counts) -> list[Span]:
         """The passes and transfers of the typical step."""
-        return simulator(self.schedule, len(self.rows.tokens), 0).spans(self._durations(counts))
+        pace = self.pace(counts)
+        durations = [[pace * seconds for seconds in row] for row in self._durations(counts)]
+        return self._simulator(0).spans(durations)
+
+    def pace(self, counts: Counts) -> float:
+        """What the cards' timings come to in the typical step."""
+        return self._pace(counts, self._simulator(0).seconds(self._durations(counts)))
 
     def step_seconds(self, counts: Counts) -> float:
         """The simulated step, with a pair's reference pass, the reduction and the optimizer."""
         if (key := tuple(counts)) not in self._steps:
             durations = self._durations(key)
             ends = [
-                simulator(self.schedule, len(durations), num_frozen).seconds(durations)
+                self._simulator(num_frozen).seconds(durations)
                 for num_frozen in (0, self.num_chunks)[: 1 + self._paired]
             ]
             self._steps[key] = sum(ends) * self._pace(key, ends[0])
@@ -142,6 +148,9 @@ class Problem:
             rows = self._seconds[stage][0]
             waited += _pass_seconds(chunk, rows[0])[0] + _pass_seconds(chunk, rows[-1])[1]
         return bound * self._pace(counts, bound) + self._update_seconds(counts)
+
+    def _simulator(self, num_frozen_chunks: int) -> Simulator:
+        return simulator(self.schedule, len(self.rows.tokens), num_frozen_chunks)
 
     def _durations(self, counts: Counts) -> Durations:
         chunks = list(zip(self.chunks(counts), self.schedule.placement, strict=True))

@@ -34,6 +34,8 @@ TUNING_TOKENS = 4096
 """Kernels are tuned for the length that is compiled first."""
 PROBE_BYTES = 2**26
 
+Probe = Callable[[], Sequence[Any]]
+"""Does some work, and returns the meter's marks around its parts."""
 Times = tuple[float, ...]
 """The seconds between one mark and the next."""
 
@@ -46,9 +48,13 @@ def time_model(
     (embedding,) = _curves(world, sizes, partial(_time_embedding, loader, Embedding(loader)))
     index = loader.adapters.weights_per_layer.index(model.adapter_weights)
     layer, head = Decoder(loader, index, recompute), Head(loader)
-    timed = partial(_time_passes, loader, workload, head)
+    passes = partial(_passes, loader, workload, head)
     in_a_row: list[nn.Module] = [layer] * LAYERS_IN_A_ROW
     launch: Times = (0.0, 0.0, 0.0, 0.0)
+
+    def timed(layers: list[nn.Module], tokens: int) -> Times:
+        return _repeat(meter, passes(layers, tokens), meter.on_gpu)
+
     if layer.fast:
         with suppress(torch.OutOfMemoryError):
             timed([layer], min(sizes[-1], TUNING_TOKENS))
@@ -57,18 +63,15 @@ def time_model(
 
     def time_row(tokens: int) -> Times:
         nonlocal host_lags
-        passes = timed([Replayed(in_a_row, tokens)] if host_lags else in_a_row, tokens)
-        host_lags = host_lags and passes[0] < launch[0]
-        return passes
+        times = timed([Replayed(in_a_row, tokens)] if host_lags else in_a_row, tokens)
+        host_lags = host_lags and times[0] < launch[0]
+        return times
 
     forward, head_forward, head_backward, backward = _curves(world, sizes, time_row)
 
     alone = 1.0
-    if not meter.on_gpu and world.local_size > 1:
-        world.barrier()
-        together = sum(time_row(size := sizes[min(2, len(sizes) - 1)]))
-        world.barrier()
-        alone = world.share(min(1.0, sum(time_row(size)) / together) if world.rank == 0 else None)
+    if not meter.on_gpu and world.size > 1:
+        alone = _share_alone(world, meter, passes(in_a_row, sizes[min(1, len(sizes) - 1)]))
 
     def of_one_layer(forward: Any, backward: Any) -> tuple[Any, ...]:
         """Its three passes. Compiling both backward ones to time them would double the wait."""
@@ -109,9 +112,9 @@ def _time_embedding(loader: Loader, embedding: Embedding, tokens: int) -> Times:
     return _repeat(meter, once, False)
 
 
-def _time_passes(
+def _passes(
     loader: Loader, workload: Workload, head: Head, layers: list[nn.Module], tokens: int
-) -> Times:
+) -> Probe:
     """The layers forward, the head both ways, and the layers backward.
 
     In training too each of them finds the caches, and a card's clock, as the others left them.
@@ -131,7 +134,21 @@ def _time_passes(
         output.backward(last.grad)
         return [*marks, meter.mark()]
 
-    return _repeat(meter, once, meter.on_gpu)
+    return once
+
+
+def _share_alone(world: World, meter: Meter, once: Probe) -> float:
+    """Rank 0's time while the others rest, over its time while they work.
+
+    The two take turns, since a host's speed may drift by more than they differ.
+    """
+    start, shares = time.perf_counter(), list[float]()
+    while world.share(not shares or time.perf_counter() - start < 8 * POINT_SECONDS):
+        first, *_, last = once()
+        world.barrier()
+        again, *_, end = once() if world.rank == 0 else (first, last)
+        shares.append(meter.seconds(again, end) / meter.seconds(first, last))
+    return world.share(min(1.0, statistics.median(shares)))
 
 
 def _curves(world: World, sizes: list[int], timed: Callable[[int], Times]) -> list[Times]:
@@ -147,7 +164,7 @@ def _curves(world: World, sizes: list[int], timed: Callable[[int], Times]) -> li
     return list(zip(*points, strict=True))
 
 
-def _repeat(meter: Meter, once: Callable[[], Sequence[Any]], settle: bool) -> Times:
+def _repeat(meter: Meter, once: Probe, settle: bool) -> Times:
     """Median times between the marks. With `settle`, a GPU works until its clock comes down."""
     once()
     start, marks = time.perf_counter(), [once()]
