@@ -43,7 +43,7 @@ def main() -> None:
         root = Path(scratch)
         runs: dict[str, dict[str, Any]] = {"new": ONE_GRADIENT | {"learning_rate": 0}}
         for mode in MODES:
-            runs[mode] = {"matmul": mode, "max_steps": 100, "batch_size": 4, "val_set_size": 64}
+            runs[mode] = {"matmul": mode, "max_steps": 100, "batch_size": 2, "val_set_size": 64}
             for start in ("new", "exact"):
                 runs[f"{mode}-{start}"] = ONE_GRADIENT | {
                     "matmul": mode,

@@ -1,17 +1,19 @@
 """The planner against real ranks: its predictions, and its choice beside layouts picked by hand.
 
 The planner has only timed single layers, so it was fitted to none of these layouts. A shared host's
-speed drifts by more than the planner errs, so the list runs many times over in short turns. Three
-runs of each round time the layers anew, and a layout's error is that of its plans under the mean of
-all those timings. A run's own error, from one timing and one step, is saved beside it.
+speed drifts by more than the planner errs, and its other tenants only ever add time. So the list
+runs many times over, in a new order each round, and a time is the lower quartile: of a layout's
+steps, and of its plans under every timing made. Each run's own error is saved beside them.
 """
 
-import statistics
+import random
 import tempfile
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from engine.commands.job import Job
@@ -19,7 +21,6 @@ from engine.config import Options
 from engine.data.dataset import stored_rows
 from engine.planning.planner import replay
 from engine.planning.profiles import Profile, Timings, read_profile
-from engine.runtime.measure import mean
 
 from . import ranks, results
 from .workloads import write_config, write_rows
@@ -46,16 +47,20 @@ LAYOUTS: dict[str, dict[str, Any]] = {
 """Those that start with auto time the layers. The others plan from the last such profile."""
 
 
-def one_round(common: dict[str, Any], folder: Path) -> dict[str, dict[str, Any]]:
-    """Each layout's options."""
-    runs, profile = {}, ""
-    for label, layout in LAYOUTS.items():
-        runs[label] = common | layout | {"output_dir": str(folder / label)}
-        if label.startswith("auto"):
-            profile = str(folder / label / "profile.json")
-        else:
-            runs[label]["profile"] = profile
-    ranks.train_each(2, list(runs.values()), gpu=torch.cuda.device_count() > 1, times_anew=True)
+def run_rounds(common: dict[str, Any], count: int, folder: Path) -> dict[str, list[Any]]:
+    """The options of each layout's runs. Each run has ranks of its own, as a user's has."""
+    runs: dict[str, list[Any]] = {label: [] for label in LAYOUTS}
+    order, draw, profile = list(LAYOUTS), random.Random(0), ""
+    for turn in range(count):
+        for label in order:
+            run = common | LAYOUTS[label] | {"output_dir": str(folder / str(turn) / label)}
+            if label.startswith("auto"):
+                profile = str(Path(run["output_dir"], "profile.json"))
+            else:
+                run["profile"] = profile
+            ranks.train_each(2, [run], gpu=torch.cuda.device_count() > 1, times_anew=True)
+            runs[label].append(run)
+        draw.shuffle(order)
     return runs
 
 
@@ -63,23 +68,27 @@ def profile_of(run: dict[str, Any]) -> Profile:
     return read_profile(Path(run["output_dir"], "profile.json"))
 
 
-def predicted_seconds(run: dict[str, Any], timings: Timings) -> float:
-    """The step of the plan that the run made, under other timings."""
+def predictions(run: dict[str, Any], timings: list[Timings]) -> Iterator[float]:
+    """The step of the plan that the run made, under each of the timings."""
     options, own = Options(**run), profile_of(run)
     job = Job(options, 2, own.model.dtype, stored_rows(options))
-    other = replace(own, cards=tuple(replace(card, timings=timings) for card in own.cards))
-    return replay(job.plan(own, compares=False).plan, job.workload, other, options.recompute)
+    plan = job.plan(own, compares=False).plan
+    for each in timings:
+        other = replace(own, cards=tuple(replace(card, timings=each) for card in own.cards))
+        yield replay(plan, job.workload, other, options.recompute)
 
 
-def summary(label: str, runs: list[dict[str, Any]], timings: Timings) -> dict[str, Any]:
+def summary(label: str, runs: list[dict[str, Any]], timings: list[Timings]) -> dict[str, Any]:
     outcomes = [ranks.outcome(Path(run["output_dir"])) for run in runs]
-    seconds = [each["step_seconds"] for each in outcomes]
-    error = sum(predicted_seconds(run, timings) for run in runs) / sum(seconds) - 1
+    measured = [each["step_seconds"] for each in outcomes]
+    predicted = [list(predictions(run, timings)) for run in runs]
+    seconds = np.quantile(measured, 0.25)
     return {
         "label": label,
-        "tokens_per_second": LENGTH * BATCH_SIZE / statistics.mean(seconds),
-        "note": f"predicted time {error:+.1%}",
-        "step_seconds": seconds,
+        "tokens_per_second": LENGTH * BATCH_SIZE / seconds,
+        "note": f"predicted time {np.quantile(predicted, 0.25) / seconds - 1:+.1%}",
+        "step_seconds": measured,
+        "predicted_seconds": predicted,
         "own_errors": [e["plan"]["step_seconds"] / e["step_seconds"] - 1 for e in outcomes],
         "plans": [each["plan"] for each in outcomes],
     }
@@ -98,10 +107,10 @@ def main() -> None:
             "batch_size": BATCH_SIZE,
             "max_steps": 2,
         }
-        rounds = [one_round(common, scratch / str(turn)) for turn in range(args.rounds)]
-        timed = [run for each in rounds for run in each.values() if "profile" not in run]
-        timings = mean([profile_of(run).cards[0].timings for run in timed])
-        found = [summary(label, [each[label] for each in rounds], timings) for label in LAYOUTS]
+        runs = run_rounds(common, args.rounds, scratch)
+        timed = (run for each in runs.values() for run in each if "profile" not in run)
+        timings = [profile_of(run).cards[0].timings for run in timed]
+        found = [summary(label, each, timings) for label, each in runs.items()]
     results.save_rates(args.output / "layouts", "8 layers and a heavy head on 2 ranks", found)
     results.show(found)
 

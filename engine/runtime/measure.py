@@ -63,8 +63,8 @@ def measure(
     if (profile := world.share(cached)) is None:
         timings = world.gather(time_model(world, loader, workload, sizes, options))
         # Like cards get like timings, so that noise does not skew the partition.
-        means = {n: mean([t for t, m in zip(timings, names, strict=True) if m == n]) for n in names}
-        cards = tuple(replace(card, timings=means[card.name]) for card in surveyed.cards)
+        mean = {n: _mean([t for t, m in zip(timings, names, strict=True) if m == n]) for n in names}
+        cards = tuple(replace(card, timings=mean[card.name]) for card in surveyed.cards)
         profile = Profile(workload.model, cards, surveyed.link, measured=True)
         if world.rank == 0:
             with suppress(OSError):  # the next run measures again
@@ -73,7 +73,7 @@ def measure(
     return surveyed.with_timings(profile)
 
 
-def mean(timings: list[Timings]) -> Timings:
+def _mean(timings: list[Timings]) -> Timings:
     stored = list(map(asdict, timings))
     means = {key: np.mean([each[key] for each in stored], axis=0) for key in stored[0]}
     return Timings.from_json(means)
