@@ -58,6 +58,10 @@ CASES: dict[str, tuple[str, int, int, dict[str, Any]]] = {
     "8b, v, short equal rows": (
         "8b", 2, 256, {"schedule": "v", "batch_size": 24, "micro_batch_tokens": 768}
     ),
+    "8b, 1f1b, 512-token rows": (
+        "8b", 2, 512, {"schedule": "1f1b", "batch_size": 12, "micro_batch_tokens": 512}
+        | {"cuda_graphs": "full"},
+    ),
     "8b, 16,16,0": ("8b", 3, 2048, {"partition": "16,16,0", "batch_size": 6}),
     "70b, 4 x 24 GiB, auto": ("70b", 4, 2048, {"max_memory": "24GiB", "batch_size": 6}),
     "1b, r=64, dropout": ("1b", 2, 0, {"lora_r": 64, "lora_dropout": 0.05, "batch_size": 128}),

@@ -17,13 +17,17 @@ GRAPH_BYTES = 128 * 2**20
 """CUDA graphs themselves, and cuBLAS workspaces for the stream that captures them."""
 POOL_BYTES = 48 * 2**20
 """What a graph's memory pool loses to whole pages."""
-ALLOCATOR_SHARE = 0.055
-"""What the allocator holds beyond the tensors, as a share of them."""
-UNEVEN_ALLOCATOR_SHARE = 0.08
-"""The same where rows differ in length, and so leave holes."""
 
 Moments = Collection[Sequence[int]]
 """The rows in flight in each of a stage's chunks, whenever the stage is fullest."""
+
+
+def allocator_share(even_rows: bool = True, graphs: bool = False) -> float:
+    """What the allocator holds beyond the tensors, as a share of them.
+
+    Rows of unequal length leave holes. So do the pools of CUDA graphs, whatever their rows.
+    """
+    return 0.07 if graphs else 0.055 if even_rows else 0.08
 
 
 class Chunk(NamedTuple):
@@ -52,7 +56,7 @@ class Footprint:
         expanded = 0 if model.quantization == "none" else stacked
         logits = min(tokens, HEAD_CHUNK_TOKENS) * model.vocabulary
 
-        self.hidden = hidden
+        self.hidden, self.logits = hidden, logits * value
         self.least = hidden + model.adapter_ranks * tokens * value
         """What a recomputed layer keeps: its input, and the adapters' narrow products."""
         self.state = int(model.adapter_weights * model.optimizer_bytes)
@@ -135,6 +139,8 @@ class Footprint:
     def beside_weights(self, chunks: Sequence[Chunk], working: int, other_rows: int) -> int:
         """`other_rows` may be on their way to and from the stage while it works on one."""
         transfers = (len(chunks) + 1) * min(SENDS_PER_LINK, other_rows) * self.hidden
+        if other_rows and chunks[-1].has_head:  # a row in transit can split the freed logits' room
+            working = max(working, 2 * self.logits)
         has_layers = any(chunk.num_layers for chunk in chunks)
         fetched = (
             min(IN_TRANSIT, sum(c.offload.num_layers for c in chunks)) * self.model.layer_bytes

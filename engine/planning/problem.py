@@ -7,7 +7,7 @@ from functools import cache, cached_property
 from itertools import chain
 from typing import NamedTuple
 
-from .memory import ALLOCATOR_SHARE, UNEVEN_ALLOCATOR_SHARE, Chunk, Footprint
+from .memory import Chunk, Footprint, allocator_share
 from .offload import Allowance, Level, Offload, Saving, savings
 from .profiles import Card, Profile
 from .rows import Rows, Seconds
@@ -56,8 +56,7 @@ class Problem:
         self.model, self.link = workload.model, profile.link
         self.schedule, self.rows, self.recompute = schedule, rows, recompute
         self.allowance, self._paired = allowance, workload.paired
-        is_even = workload.shortest == workload.longest
-        self._reserve = ALLOCATOR_SHARE if is_even else UNEVEN_ALLOCATOR_SHARE
+        self._reserve = allocator_share(workload.shortest == workload.longest, rows.graphs)
         self.num_layers = workload.model.num_layers
         self.num_stages, self.num_chunks = schedule.num_stages, len(schedule.placement)
         width = rows.num_replicas
