@@ -63,6 +63,10 @@ CASES: dict[str, tuple[str, int, int, dict[str, Any]]] = {
         | {"cuda_graphs": "full"},
     ),
     "8b, 16,16,0": ("8b", 3, 2048, {"partition": "16,16,0", "batch_size": 6}),
+    "8b, interleaved, graphs": (
+        "8b", 2, 512, {"schedule": "interleaved", "micro_batch_tokens": 1024, "cuda_graphs": "full"}
+    ),
+    "1b, 8,8,0": ("1b", 3, 1024, {"partition": "8,8,0", "micro_batch_tokens": 3072}),
     "70b, 4 x 24 GiB, auto": ("70b", 4, 2048, {"max_memory": "24GiB", "batch_size": 6}),
     "1b, r=64, dropout": ("1b", 2, 0, {"lora_r": 64, "lora_dropout": 0.05, "batch_size": 128}),
 }  # fmt: skip
