@@ -2,6 +2,7 @@
 
 import pytest
 
+from engine.planning.catalogue import context_bytes
 from engine.planning.planner import make_plan
 from engine.planning.request import Request
 
@@ -25,7 +26,7 @@ def test_a_plan_with_cuda_graphs_covers_the_measured_peak_by_a_tenth_at_most(
     stages = len(reserved_mib)
     workload, profile = job(llama(), f"{stages}xh100", batch_size, length)
     request = Request(stages, schedule, partition, micro_batch_tokens=row, cuda_graphs="full")
-    alone = job(llama(), "h100")[1].cards[0].context_bytes  # the stages ran without NCCL
+    alone = context_bytes("h100", linked=False)  # the stages ran without NCCL
     loads = make_plan(workload, profile, request).loads
     for load, card, reserved in zip(loads, profile.cards, reserved_mib, strict=True):
         peak = load.peak_bytes - card.context_bytes + alone

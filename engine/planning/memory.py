@@ -68,7 +68,7 @@ class Footprint:
             self.workspace = max(3 * mlp, expanded + mlp + hidden) + 2 * hidden + dropped
             self.workspace = max(self.workspace, 12 * keys * model.key_width + 6 * query)
             self.head_kept = 2 * hidden
-            self.head_workspace = max(logits * value + hidden, 2 * hidden)
+            self.head_workspace = max(self.logits + hidden, 2 * hidden)
         else:
             self.kept = 2 * hidden32 + 2 * hidden + 5 * query + 4 * mlp + dropped * 3 // 2
             self.workspace = 4 * mlp + 3 * expanded // 2 + hidden + 6 * mlp * model.dropout
