@@ -35,6 +35,7 @@ from engine.runtime.world import World
 from . import results
 from .workloads import write_config
 
+GRAPHS: dict[str, Any] = {"cuda_graphs": "full"}
 # shape, stages, example length (0: from 64 to 1,024, a third of each unsupervised), options
 CASES: dict[str, tuple[str, int, int, dict[str, Any]]] = {
     "8b, 2 x 36 GiB, 16 rows": (
@@ -59,16 +60,32 @@ CASES: dict[str, tuple[str, int, int, dict[str, Any]]] = {
         "8b", 2, 256, {"schedule": "v", "batch_size": 24, "micro_batch_tokens": 768}
     ),
     "8b, 1f1b, 512-token rows": (
-        "8b", 2, 512, {"schedule": "1f1b", "batch_size": 12, "micro_batch_tokens": 512}
-        | {"cuda_graphs": "full"},
+        "8b", 2, 512, {"schedule": "1f1b", "batch_size": 12, "micro_batch_tokens": 512} | GRAPHS
     ),
     "8b, 16,16,0": ("8b", 3, 2048, {"partition": "16,16,0", "batch_size": 6}),
     "8b, interleaved, graphs": (
-        "8b", 2, 512, {"schedule": "interleaved", "micro_batch_tokens": 1024, "cuda_graphs": "full"}
+        "8b", 2, 512, {"schedule": "interleaved", "micro_batch_tokens": 1024} | GRAPHS
     ),
     "1b, 8,8,0": ("1b", 3, 1024, {"partition": "8,8,0", "micro_batch_tokens": 3072}),
     "70b, 4 x 24 GiB, auto": ("70b", 4, 2048, {"max_memory": "24GiB", "batch_size": 6}),
     "1b, r=64, dropout": ("1b", 2, 0, {"lora_r": 64, "lora_dropout": 0.05, "batch_size": 128}),
+    # The memory model was fitted to none of the rest.
+    "unfitted: 8b, graphs, 3 x 8 GiB": (
+        "8b", 3, 1024, GRAPHS | {"max_memory": "8GiB", "micro_batch_tokens": 3072, "batch_size": 18}
+    ),
+    "unfitted: 13b int8, graphs, gpipe": (
+        "13b", 2, 384, GRAPHS | {"quantization": "int8", "schedule": "gpipe", "batch_size": 8}
+        | {"micro_batch_tokens": 768},
+    ),
+    "unfitted: 1b, graphs, mixed lengths": (
+        "1b", 2, 0, GRAPHS | {"schedule": "1f1b", "batch_size": 40, "micro_batch_tokens": 2560}
+    ),
+    "unfitted: wide vocabulary, head alone": (
+        "wide-vocabulary", 3, 1536, {"partition": "21,21,0", "batch_size": 8, "max_memory": "16GiB"}
+    ),
+    "unfitted: 8b, 12 + 8 GiB, mixed lengths": (
+        "8b", 2, 0, {"max_memory": "12GiB,8GiB", "batch_size": 64}
+    ),
 }  # fmt: skip
 
 

@@ -22,12 +22,12 @@ Moments = Collection[Sequence[int]]
 """The rows in flight in each of a stage's chunks, whenever the stage is fullest."""
 
 
-def allocator_share(even_rows: bool = True, graphs: bool = False) -> float:
+def allocator_share(steady: bool = True) -> float:
     """What the allocator holds beyond the tensors, as a share of them.
 
-    Rows of unequal length leave holes. So do the pools of CUDA graphs, whatever their rows.
+    It is `steady` if rows have one length, or each has a pool. Otherwise they leave more holes.
     """
-    return 0.07 if graphs else 0.055 if even_rows else 0.08
+    return 0.055 if steady else 0.08
 
 
 class Chunk(NamedTuple):
@@ -63,12 +63,14 @@ class Footprint:
         self.layer = model.layer_bytes + 8 * model.adapter_weights + self.state + model.cache_bytes
         """A layer's weights, adapters, gradients and optimizer state."""
         self.loading = 2 * stacked
+        self.pool = 2 * hidden + POOL_BYTES + max(stacked, 2 * mlp) // 5
+        """What a graph's pool adds to its tensors: two buffers, and its largest tensor's holes."""
         if fast:  # the input, and the outputs of matmuls and attention
             self.kept = self.least + hidden + 2 * query + 2 * key + 2 * mlp + query // 32
             self.workspace = max(3 * mlp, expanded + mlp + hidden) + 2 * hidden + dropped
             self.workspace = max(self.workspace, 12 * keys * model.key_width + 6 * query)
             self.head_kept = 2 * hidden
-            self.head_workspace = max(self.logits + hidden, 2 * hidden)
+            self.head_workspace = self.logits + 2 * hidden
         else:
             self.kept = 2 * hidden32 + 2 * hidden + 5 * query + 4 * mlp + dropped * 3 // 2
             self.workspace = 4 * mlp + 3 * expanded // 2 + hidden + 6 * mlp * model.dropout
@@ -125,16 +127,19 @@ class Footprint:
         head = self.head_workspace * any(chunk.has_head for chunk in chunks)
         return int(rows) + max(head, *map(self._workspace, chunks))
 
-    def replaying(self, chunks: Sequence[Chunk], moments: Moments) -> int:
-        """The same under CUDA graphs, where each row in flight keeps a pool with a workspace."""
-        extra = 3 * self.hidden + POOL_BYTES
+    def replaying(self, chunks: Sequence[Chunk], moments: Moments, even_rows: bool) -> int:
+        """The same under CUDA graphs, where each row in flight keeps a pool with a workspace.
+
+        A row of a new length first runs outside the pools, a layer at a time, as validation does.
+        """
         pools = sum(
-            count * (self._held(c) + (self._workspace(c) + extra) * (c.num_layers > 0))
+            count * (self._held(c) + (self._workspace(c) + self.pool) * (c.num_layers > 0))
             for count, c in zip(_most_rows(moments), chunks, strict=True)
         )
         head = self.head_workspace * any(chunk.has_head for chunk in chunks)
-        warm_up = (self.workspace + self.kept) * any(chunk.num_layers for chunk in chunks)
-        return pools + max(head, warm_up) + GRAPH_BYTES * (warm_up > 0)
+        if not any(chunk.num_layers for chunk in chunks):
+            return pools + head
+        return pools + max(head, self.workspace + self.kept * (not even_rows)) + GRAPH_BYTES
 
     def beside_weights(self, chunks: Sequence[Chunk], working: int, other_rows: int) -> int:
         """`other_rows` may be on their way to and from the stage while it works on one."""

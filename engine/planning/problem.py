@@ -56,7 +56,8 @@ class Problem:
         self.model, self.link = workload.model, profile.link
         self.schedule, self.rows, self.recompute = schedule, rows, recompute
         self.allowance, self._paired = allowance, workload.paired
-        self._reserve = allocator_share(workload.shortest == workload.longest, rows.graphs)
+        self._even_rows = workload.shortest == workload.longest
+        self._reserve = allocator_share(self._even_rows or rows.graphs)
         self.num_layers = workload.model.num_layers
         self.num_stages, self.num_chunks = schedule.num_stages, len(schedule.placement)
         width = rows.num_replicas
@@ -226,7 +227,7 @@ class Problem:
         chunks = self._cut(stage, counts, saving)
         seconds = sum(sum(_pass_seconds(chunk, self._seconds[stage][1])) for chunk in chunks)
         if self.rows.graphs:
-            working = footprint.replaying(chunks, moments)
+            working = footprint.replaying(chunks, moments, self._even_rows)
         else:
             working = footprint.working(chunks, moments, self.rows.most_full)
         weights = footprint.weights(chunks)
