@@ -69,6 +69,9 @@ CASES: dict[str, tuple[str, int, int, dict[str, Any]]] = {
     "1b, 8,8,0": ("1b", 3, 1024, {"partition": "8,8,0", "micro_batch_tokens": 3072}),
     "70b, 4 x 24 GiB, auto": ("70b", 4, 2048, {"max_memory": "24GiB", "batch_size": 6}),
     "1b, r=64, dropout": ("1b", 2, 0, {"lora_r": 64, "lora_dropout": 0.05, "batch_size": 128}),
+    "wide vocabulary, head alone": (
+        "wide-vocabulary", 3, 1536, {"partition": "21,21,0", "batch_size": 8, "max_memory": "16GiB"}
+    ),
     # The memory model was fitted to none of the rest.
     "unfitted: 8b, graphs, 3 x 8 GiB": (
         "8b", 3, 1024, GRAPHS | {"max_memory": "8GiB", "micro_batch_tokens": 3072, "batch_size": 18}
@@ -80,9 +83,10 @@ CASES: dict[str, tuple[str, int, int, dict[str, Any]]] = {
     "unfitted: 1b, graphs, mixed lengths": (
         "1b", 2, 0, GRAPHS | {"schedule": "1f1b", "batch_size": 40, "micro_batch_tokens": 2560}
     ),
-    "unfitted: wide vocabulary, head alone": (
-        "wide-vocabulary", 3, 1536, {"partition": "21,21,0", "batch_size": 8, "max_memory": "16GiB"}
+    "unfitted: qwen3, head alone, mixed lengths": (
+        "qwen3-slice", 2, 0, {"partition": "8,0", "batch_size": 32, "micro_batch_tokens": 2560}
     ),
+    "unfitted: gemma2, head alone": ("gemma2-slice", 3, 2048, {"partition": "4,4,0"}),
     "unfitted: 8b, 12 + 8 GiB, mixed lengths": (
         "8b", 2, 0, {"max_memory": "12GiB,8GiB", "batch_size": 64}
     ),

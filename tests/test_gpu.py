@@ -35,6 +35,7 @@ HALF_PRECISION = {
     "1f1b": {"schedule": "1f1b", "recompute": "none"},
     "naive-recomputed": {"schedule": "naive", "recompute": "full"},
     "v": {"schedule": "v", "recompute": "none", "micro_batch_tokens": 256},
+    "head-alone": {"partition": "5,0", "recompute": "none"},
     "replicas": {"num_stages": 1, "recompute": "none", "micro_batch_tokens": 4096},
     "int8": ALONE | {"quantization": "int8", "recompute": "none"},
     "16-bit": ALONE | {"quantization": "none", "recompute": "none"},

@@ -267,6 +267,8 @@ def test_head_losses_equal_cross_entropy(device, dtype, tokens, vocabulary, plai
         head = Projection(mapped(weight, hidden.device), bias, 0.7, 3.0, on_host=True)
         logits = 3 * torch.tanh(0.7 * (logits + bias) / 3)
     expected = functional.cross_entropy(logits, targets, reduction="none")
+    if not plain:
+        head = head._replace(room=head.new_room(max(tokens // 2, 3)).fill_(torch.nan))
     found = head_losses(hidden, head, targets)
     assert distance(found, expected) < TOLERANCE[dtype]
     assert distance(head.logits(hidden.detach()), logits) < TOLERANCE[dtype]

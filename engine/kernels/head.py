@@ -25,6 +25,11 @@ class Projection(NamedTuple):
     scale: float = 1.0
     cap: float = 0.0
     on_host: bool = False
+    room: Tensor | None = None
+    """For a chunk of logits, if it is not to be allocated for each row."""
+
+    def new_room(self, tokens: int) -> Tensor:
+        return self.weight.new_empty(min(HEAD_CHUNK_TOKENS, tokens), len(self.weight))
 
     def logits(self, hidden: Tensor) -> Tensor:
         """In float32."""
@@ -84,10 +89,10 @@ class _HeadLosses(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, head: Projection, targets: Tensor) -> Tensor:
         grad = torch.empty_like(hidden) if ctx.needs_input_grad[0] else None
-        buffer = hidden.new_empty(min(HEAD_CHUNK_TOKENS, len(hidden)), len(head.weight))
+        buffer = head.new_room(len(hidden)) if head.room is None else head.room
         losses = []
-        for start in range(0, len(hidden), HEAD_CHUNK_TOKENS):
-            chunk = slice(start, start + HEAD_CHUNK_TOKENS)
+        for start in range(0, len(hidden), len(buffer)):
+            chunk = slice(start, start + len(buffer))
             raw = head.raw(hidden[chunk], buffer[: len(hidden) - start])
             losses.append(_cross_entropy_(raw, targets[chunk], head.scale, head.cap))
             if grad is not None:

@@ -84,6 +84,12 @@ class Head(nn.Module):
             self.weight, self.bias = loader.table(model.head, offloaded), loader.bias(model.head)
             self.tokens = loader.token_rows(model.head, self.weight)
         self._how = *model.logit_shaping, offloaded
+        self._room: Tensor | None = None
+
+    def keep_room(self, most_tokens: int) -> None:
+        """For the logits. Once freed, a row in transit could split it, and another be needed."""
+        if not (self.whole or self.tokens):
+            self._room = self._projection().new_room(most_tokens)
 
     def logits(self, hidden: Tensor, chosen: Tensor) -> Tensor:
         """Of the chosen tokens, in float32."""
@@ -101,7 +107,7 @@ class Head(nn.Module):
 
     def _projection(self) -> Projection:
         own = self.whole.cast() if self.whole else {"weight": self.weight, "bias": self.bias}
-        return Projection(own["weight"], own.get("bias"), *self._how)  # type: ignore[arg-type]
+        return Projection(own["weight"], own.get("bias"), *self._how, self._room)  # type: ignore[arg-type]
 
 
 def by_sequence(values: Tensor, row: Row) -> Tensor:

@@ -12,7 +12,7 @@ SENDS_PER_LINK = 2
 IN_TRANSIT = 2
 """The offloaded layers, and likewise activations, on a card at once: one in use, and the next."""
 LIBRARY_BYTES = 128 * 2**20
-"""cuBLAS workspaces and small tensors. A head alone needs half: it has no backward matmul."""
+"""cuBLAS workspaces and small tensors."""
 GRAPH_BYTES = 128 * 2**20
 """CUDA graphs themselves, and cuBLAS workspaces for the stream that captures them."""
 POOL_BYTES = 48 * 2**20
@@ -144,17 +144,17 @@ class Footprint:
     def beside_weights(self, chunks: Sequence[Chunk], working: int, other_rows: int) -> int:
         """`other_rows` may be on their way to and from the stage while it works on one."""
         transfers = (len(chunks) + 1) * min(SENDS_PER_LINK, other_rows) * self.hidden
-        if other_rows and chunks[-1].has_head:  # a row in transit can split the freed logits' room
-            working = max(working, 2 * self.logits)
         has_layers = any(chunk.num_layers for chunk in chunks)
+        # A row in transit can split the freed logits' room. A head alone never frees it.
+        if other_rows and chunks[-1].has_head and has_layers:
+            working = max(working, 2 * self.logits)
         fetched = (
             min(IN_TRANSIT, sum(c.offload.num_layers for c in chunks)) * self.model.layer_bytes
         )
         if chunks[-1].offload.head:
             rows = min(HEAD_SLICE_ROWS, self.model.vocabulary) + 2 * HEAD_CHUNK_TOKENS
             fetched += 2 * rows * self.model.hidden * self.model.value_bytes
-        library = LIBRARY_BYTES if has_layers or self.model.head_weights else LIBRARY_BYTES // 2
-        return max(working + transfers, self.loading * has_layers) + fetched + library
+        return max(working + transfers, self.loading * has_layers) + fetched + LIBRARY_BYTES
 
     def _tables(self, count: int) -> int:
         return (min(count, 1) if self.model.tied else count) * self.model.table_bytes

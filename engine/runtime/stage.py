@@ -14,7 +14,7 @@ from ..model.decoding import Remembering, Stepping
 from ..model.loading import Loader
 from ..model.offload import Ferry, Fetching
 from ..model.replay import Replayed
-from ..model.stages import Decoder, adapter_parameters
+from ..model.stages import Decoder, Head, adapter_parameters
 from ..model.targets import PREFIX, ROWS_SUFFIX
 from ..planning.packing import padded
 from ..planning.planner import Plan
@@ -31,6 +31,7 @@ class Stage:
     ) -> None:
         """`chunks` holds the built layers of each of its chunks."""
         self._plan, self._index, self._ferry = plan, index, Ferry()
+        self._has_layers = any(chunk.num_layers for chunk in plan.loads[index].chunks)
         self.adapter = adapter_parameters(nn.ModuleList(chain(*chunks.values())))
         offloaded = plan.loads[index].chunks[0].offload.optimizer
         self.optimizer = make_optimizer(self.adapter, options, offloaded)
@@ -80,6 +81,8 @@ class Stage:
                 alike = [Fetching(alike, self._ferry, offload.activations)]
             elif isinstance(alike[0], Remembering) and alike[0].decoder.fast:
                 alike = [Stepping(alike)]
+            elif isinstance(alike[-1], Head) and not self._has_layers:  # which would use its room
+                alike[-1].keep_room(plan.largest_row)
             found += alike
         return found
 
