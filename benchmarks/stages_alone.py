@@ -72,6 +72,7 @@ CASES: dict[str, tuple[str, int, int, dict[str, Any]]] = {
     "wide vocabulary, head alone": (
         "wide-vocabulary", 3, 1536, {"partition": "21,21,0", "batch_size": 8, "max_memory": "16GiB"}
     ),
+    "gemma2, head alone": ("gemma2-slice", 3, 2048, {"partition": "4,4,0"}),
     # The memory model was fitted to none of the rest.
     "unfitted: 8b, graphs, 3 x 8 GiB": (
         "8b", 3, 1024, GRAPHS | {"max_memory": "8GiB", "micro_batch_tokens": 3072, "batch_size": 18}
@@ -86,7 +87,6 @@ CASES: dict[str, tuple[str, int, int, dict[str, Any]]] = {
     "unfitted: qwen3, head alone, mixed lengths": (
         "qwen3-slice", 2, 0, {"partition": "8,0", "batch_size": 32, "micro_batch_tokens": 2560}
     ),
-    "unfitted: gemma2, head alone": ("gemma2-slice", 3, 2048, {"partition": "4,4,0"}),
     "unfitted: 8b, 12 + 8 GiB, mixed lengths": (
         "8b", 2, 0, {"max_memory": "12GiB,8GiB", "batch_size": 64}
     ),

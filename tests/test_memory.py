@@ -1,33 +1,70 @@
-"""The memory model against peaks that `benchmarks.stages_alone` measured on the 8B shape."""
+"""The memory model against peaks that `benchmarks.stages_alone` measured, and against autograd."""
 
 import pytest
+import torch
 
-from engine.planning.catalogue import context_bytes
-from engine.planning.planner import make_plan
-from engine.planning.request import Request
+from benchmarks.stages_alone import CASES, make_job
+from engine.commands.job import Job, packed
+from engine.config import Options
+from engine.model.stages import Decoder
+from engine.planning import catalogue
+from engine.planning.memory import Footprint
 
-from .plans import job, llama
+from . import tiny
 
 MIB = 2**20
-CONTEXT_MIB = 850
+CONTEXT_MIB = 860
+# The layout that ran, as far as its case leaves that open; and each stage's reserve on the H100.
+MEASURED = {
+    "8b, 2 x 36 GiB, 16 rows": ("v 8,8,9,7 8192 none", (29578, 29490)),
+    "13b int8, head alone": ("1f1b 40,0 8192 none", (53142, 782)),
+    "7b, r=128, dropout, float16, mixed lengths": ("1f1b 16,16 2048 full", (12292, 8768)),
+    "8b, 3 stages, short rows": ("v 6,6,6,4,5,5 1280 full", (10300, 10236, 12140)),
+    "8b, v, short equal rows": ("v 8,8,8,8 768 full", (11608, 9448)),
+    "8b, 1f1b, 512-token rows": ("1f1b 17,15 512 full", (6972, 4362)),
+    "8b, 16,16,0": ("1f1b 16,16,0 2048 full", (21810, 13478, 1542)),
+    "8b, interleaved, graphs": ("interleaved 8,9,9,6 1024 full", (10600, 8440)),
+    "1b, 8,8,0": ("1f1b 8,8,0 3072 full", (5942, 3938, 982)),
+    "wide vocabulary, head alone": ("1f1b 21,21,0 1536 full", (14254, 9230, 2482)),
+    "gemma2, head alone": ("1f1b 4,4,0 4096 none", (11984, 6614, 2622)),
+    "unfitted: 8b, graphs, 3 x 8 GiB": ("1f1b 10,11,11 3072 full", (6794, 6928, 6744)),
+    "unfitted: 13b int8, graphs, gpipe": ("gpipe 20,20 768 full", (16202, 16202)),
+    "unfitted: 1b, graphs, mixed lengths": ("1f1b 9,7 2560 full", (5378, 2476)),
+    "unfitted: qwen3, head alone, mixed lengths": ("1f1b 8,0 2560 full", (9104, 1762)),
+}
 
 
-@pytest.mark.parametrize(
-    ("schedule", "partition", "batch_size", "length", "row", "reserved_mib"),
-    [
-        ("v", (8, 8, 8, 8), 24, 256, 768, (11608, 9448)),
-        ("1f1b", (17, 15), 12, 512, 512, (6932, 4362)),
-        ("1f1b", (16, 16, 0), 6, 2048, 2048, (21850, 13498, 1742)),
-    ],
-)
-def test_a_plan_with_cuda_graphs_covers_the_measured_peak_by_a_tenth_at_most(
-    schedule, partition, batch_size, length, row, reserved_mib
-):
-    stages = len(reserved_mib)
-    workload, profile = job(llama(), f"{stages}xh100", batch_size, length)
-    request = Request(stages, schedule, partition, micro_batch_tokens=row, cuda_graphs="full")
-    alone = context_bytes("h100", linked=False)  # the stages ran without NCCL
-    loads = make_plan(workload, profile, request).loads
-    for load, card, reserved in zip(loads, profile.cards, reserved_mib, strict=True):
-        peak = load.peak_bytes - card.context_bytes + alone
-        assert 1 <= peak / MIB / (reserved + CONTEXT_MIB) <= 1.1
+@pytest.mark.parametrize("case", MEASURED)
+def test_a_plan_covers_the_measured_peak_by_a_tenth_at_most(case, tmp_path):
+    (shape, stages, length, options), (layout, reserved_mib) = CASES[case], MEASURED[case]
+    schedule, partition, row, graphs = layout.split()
+    options = options | {"schedule": schedule, "partition": partition, "cuda_graphs": graphs}
+    job = make_job(tmp_path, shape, stages, length, options | {"micro_batch_tokens": int(row)})
+    profile = catalogue.estimate(["h100"] * stages, job.workload)
+    # The stages ran without NCCL, so its share of the context is given back to their limits.
+    nccl = profile.cards[0].context_bytes - catalogue.context_bytes("h100", linked=False)
+    profile = profile.with_memory([limit and limit + nccl for limit in job.memory_limits])
+    for load, reserved in zip(job.plan(profile, False).plan.loads, reserved_mib, strict=True):
+        assert 1 <= (load.peak_bytes - nccl) / MIB / (reserved + CONTEXT_MIB) <= 1.1
+
+
+@pytest.mark.parametrize("family", ["mistral", "qwen3", "gemma2", "gemma3_text"])
+def test_a_plain_layer_keeps_about_what_is_planned(family, tmp_path):
+    options = Options(model_name_or_path=str(tiny.write_family(tmp_path, family)), lora_r=4)
+    job = Job(options, 1, "bfloat16", None)
+    layer = Decoder(job.loader(cpu := torch.device("cpu"), None), 1, False)
+
+    def kept(num_examples):
+        sizes = {}
+
+        def note(tensor):
+            sizes[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+            return tensor
+
+        _, row = packed([([5] * 10, [5] * 10)] * num_examples, cpu)
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+            layer((torch.randn(1, 10 * num_examples, 64, dtype=torch.bfloat16), *row))
+        return sum(sizes.values())
+
+    planned = Footprint(job.shape, 100, fast=False).kept
+    assert planned == pytest.approx(kept(20) - kept(10), rel=0.1)

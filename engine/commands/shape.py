@@ -23,6 +23,7 @@ def shape_of(
     matrices, experts = list(model.linears(index).values()), list(model.experts(index).values())
     active = getattr(config, "num_experts_per_tok", 2) if experts else 0
     heads = config.num_attention_heads
+    norms = [name for name, _ in model.part(model.layer(index)).named_modules() if "norm" in name]
     return ModelShape(
         num_layers=model.num_layers,
         hidden=config.hidden_size,
@@ -43,6 +44,8 @@ def shape_of(
         optimizer_bytes=OPTIMIZER_BYTES[options.optim],
         active_experts=active,
         idle_weights=sum((count - active) * rows * columns for count, rows, columns in experts),
+        normed_outputs=sum("." not in name for name in norms) == 4,
+        normed_keys=any(name.endswith(".k_norm") for name in norms),
         compiles=compiles(model),
         dora=adapters.config.use_dora,
         embedding_weights=adapters.embedding_weights,

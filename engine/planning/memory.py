@@ -67,12 +67,15 @@ class Footprint:
         """What a graph's pool adds to its tensors: two buffers, and its largest tensor's holes."""
         if fast:  # the input, and the outputs of matmuls and attention
             self.kept = self.least + hidden + 2 * query + 2 * key + 2 * mlp + query // 32
+            self.kept += 2 * hidden * model.normed_outputs  # the MLP's, and about as much in holes
             self.workspace = max(3 * mlp, expanded + mlp + hidden) + 2 * hidden + dropped
             self.workspace = max(self.workspace, 12 * keys * model.key_width + 6 * query)
             self.head_kept = 2 * hidden
-            self.head_workspace = self.logits + 2 * hidden
+            self.head_workspace = max(self.logits + hidden, 2 * hidden)
         else:
             self.kept = 2 * hidden32 + 2 * hidden + 5 * query + 4 * mlp + dropped * 3 // 2
+            self.kept += 2 * hidden32 * model.normed_outputs
+            self.kept += (query + key) * 4 // value * model.normed_keys
             self.workspace = 4 * mlp + 3 * expanded // 2 + hidden + 6 * mlp * model.dropout
             self.kept += 2 * max(0, keys - tokens) * model.query_width * value
             self.workspace += 2 * keys * model.query_width * value

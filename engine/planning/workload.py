@@ -41,6 +41,10 @@ class ModelShape:
     """For each token. `mlp` and `layer_weights` count those, and `layer_bytes` all."""
     idle_weights: int = 0
     """The values in the other experts' matrices."""
+    normed_outputs: bool = False
+    """Whether the attention's and the MLP's outputs pass through norms, as their inputs do."""
+    normed_keys: bool = False
+    """Whether queries and keys do."""
     dora: bool = False
     embedding_weights: int = 0
     """The trainable values in the embedding, like the next in the head."""
@@ -67,7 +71,7 @@ class ModelShape:
     def last_matmul_share(self) -> float:
         """The share of a layer's forward pass that compiled recomputation skips."""
         last = self.mlp * self.hidden * (1 if self.matmul == "int8" else 2)
-        return last / (self.layer_weights + self.exact_weights)
+        return 0 if self.normed_outputs else last / (self.layer_weights + self.exact_weights)
 
     @property
     def attention_span(self) -> float:
