@@ -1,9 +1,10 @@
 """Searches for the fastest layout that fits."""
 
 import gc
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import cache
 from itertools import accumulate
 
 from .memory import Chunk
@@ -168,15 +169,16 @@ def _screen(workload: Workload, profile: Profile, request: Request) -> list[Cand
     """The best few layouts. Two bounds, each cheaper than the next step, spare most of the work."""
     bounded: list[tuple[float, Candidate]] = []
     cutoff = float("inf")
-    for problem in sorted(_problems(workload, profile, request, False), key=_ideal_seconds):
+    problems = sorted(_problems(workload, profile, request, False), key=_ideal_seconds)
+    fitting = _fitter(problems, request)
+    for problem in problems:
         if _ideal_seconds(problem) > cutoff:
             break
         room = sum(cards[0].memory_bytes - cards[0].context_bytes for cards in problem.cards)
         resident = request.allowance.most < Level.LAYERS and not request.allowance.parts
         if resident and room < problem.num_layers * workload.model.layer_bytes:
             continue
-        counts = _partition(problem, request)
-        if problem.fits(counts):
+        if counts := fitting(problem):
             bounded.append((problem.least_seconds(counts), (problem, counts)))
             if bounded[-1][0] < cutoff / 1.25:
                 cutoff = min(cutoff, 1.02 * _score(problem, counts))
@@ -190,6 +192,23 @@ def _screen(workload: Workload, profile: Profile, request: Request) -> list[Cand
         scored.append((_score(problem, counts), (problem, counts)))
         scored.sort(key=lambda entry: entry[0])
     return [candidate for _, candidate in scored[:NUM_FINALISTS]]
+
+
+def _fitter(problems: list[Problem], request: Request) -> Callable[[Problem], tuple[int, ...]]:
+    """Gives a problem's partition if it fits, and else none: at once, where shorter rows do not."""
+    shorter: dict[Problem, Problem | None] = {}
+    longest: dict[tuple[Schedule, bool, bool], Problem] = {}
+    for problem in sorted(problems, key=lambda each: each.rows.largest):
+        kind = problem.schedule, problem.rows.graphs, problem.rows.most_keys > 0
+        shorter[problem], longest[kind] = longest.get(kind), problem
+
+    @cache
+    def fitting(problem: Problem) -> tuple[int, ...]:
+        if (leaner := shorter[problem]) and not fitting(leaner):
+            return ()
+        return counts if problem.fits(counts := _partition(problem, request)) else ()
+
+    return fitting
 
 
 def _score(problem: Problem, counts: tuple[int, ...]) -> float:
