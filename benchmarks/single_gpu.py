@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import torch
 
 from engine.planning import catalogue
-from engine.planning.memory import allocator_share
+from engine.planning.memory import ALLOCATOR_SHARE
 
 from . import peer, ranks, results
 from .turns import Command, add_sharing_option, in_turn, training
@@ -120,7 +120,7 @@ def runs_of(name: str, workload: Workload, args: Any, scratch: Path) -> Iterator
 def within(gib: int) -> dict[str, int]:
     """The option that holds our tensors to so many GiB."""
     context = catalogue.context_bytes(catalogue.short_name(torch.cuda.get_device_name()), False)
-    return {"max_memory": int(gib * 2**30 * (1 + allocator_share())) + context}
+    return {"max_memory": int(gib * 2**30 * (1 + ALLOCATOR_SHARE)) + context}
 
 
 def main() -> None:

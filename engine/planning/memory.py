@@ -17,17 +17,13 @@ GRAPH_BYTES = 128 * 2**20
 """CUDA graphs themselves, and cuBLAS workspaces for the stream that captures them."""
 POOL_BYTES = 48 * 2**20
 """What a graph's memory pool loses to whole pages."""
+ALLOCATOR_SHARE = 0.055
+"""What the allocator holds beyond the tensors, as a share of them."""
+UNEVEN_ALLOCATOR_SHARE = 0.08
+"""The same where rows differ in length and have no pools of their own, and so leave holes."""
 
 Moments = Collection[Sequence[int]]
 """The rows in flight in each of a stage's chunks, whenever the stage is fullest."""
-
-
-def allocator_share(steady: bool = True) -> float:
-    """What the allocator holds beyond the tensors, as a share of them.
-
-    It is `steady` if rows have one length, or each has a pool. Otherwise they leave more holes.
-    """
-    return 0.055 if steady else 0.08
 
 
 class Chunk(NamedTuple):

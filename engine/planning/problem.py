@@ -7,7 +7,7 @@ from functools import cache, cached_property
 from itertools import chain
 from typing import NamedTuple
 
-from .memory import Chunk, Footprint, allocator_share
+from .memory import ALLOCATOR_SHARE, UNEVEN_ALLOCATOR_SHARE, Chunk, Footprint
 from .offload import Allowance, Level, Offload, Saving, savings
 from .profiles import Card, Profile
 from .rows import Rows, Seconds
@@ -57,7 +57,9 @@ class Problem:
         self.schedule, self.rows, self.recompute = schedule, rows, recompute
         self.allowance, self._paired = allowance, workload.paired
         self._even_rows = workload.shortest == workload.longest
-        self._reserve = allocator_share(self._even_rows or rows.graphs)
+        self._reserve = (
+            ALLOCATOR_SHARE if self._even_rows or rows.graphs else UNEVEN_ALLOCATOR_SHARE
+        )
         self.num_layers = workload.model.num_layers
         self.num_stages, self.num_chunks = schedule.num_stages, len(schedule.placement)
         width = rows.num_replicas
