@@ -54,7 +54,8 @@ def measure(
     names = [card.name for card in surveyed.cards]
     how = (options.recompute == "full", options.cuda_graphs == "none")
     what = (astuple(workload.model), workload.example_tokens, sizes, how)
-    where = (names, world.local_size, torch.get_num_threads(), torch.__version__)
+    fast = [card.fast for card in surveyed.cards]
+    where = (names, fast, world.local_size, torch.get_num_threads(), torch.__version__)
     file = cache_folder() / f"{hashlib.sha256(repr((what, where)).encode()).hexdigest()[:24]}.json"
     cached = None
     if world.rank == 0:
