@@ -33,9 +33,12 @@ from engine.runtime.transfers import NoNeighbours
 from engine.runtime.world import World
 
 from . import results
+from .old_card import pretend_old_card
 from .workloads import write_config
 
 GRAPHS: dict[str, Any] = {"cuda_graphs": "full"}
+OLD = "old card"
+"""A case with this in its name runs as on one."""
 # shape, stages, example length (0: from 64 to 1,024, a third of each unsupervised), options
 CASES: dict[str, tuple[str, int, int, dict[str, Any]]] = {
     "8b, 2 x 36 GiB, 16 rows": (
@@ -73,7 +76,33 @@ CASES: dict[str, tuple[str, int, int, dict[str, Any]]] = {
         "wide-vocabulary", 3, 1536, {"partition": "21,21,0", "batch_size": 8, "max_memory": "16GiB"}
     ),
     "gemma2, head alone": ("gemma2-slice", 3, 2048, {"partition": "4,4,0"}),
+    "13b int8, 12 + 6 GB, offloaded": (
+        "13b", 2, 2048, {"quantization": "int8", "max_memory": "11.3GiB,5.6GiB", "batch_size": 3}
+        | {"schedule": "v", "partition": "15,6,5,14", "micro_batch_tokens": 4096},
+    ),
+    "7b, r=128, dropout, float16, old card": (
+        "7b", 2, 2048, {"lora_r": 128, "lora_dropout": 0.05, "dtype": "float16", "batch_size": 4}
+        | {"max_memory": "15.5GiB", "schedule": "1f1b", "partition": "19,13"},
+    ),
+    "8b, old card, mixed lengths": (
+        "8b", 2, 0, {"dtype": "float16", "max_memory": "10GiB", "batch_size": 24}
+    ),
+    "1b, 3 small stages": ("1b", 3, 1024, {"partition": "6,6,4", "recompute": "full"}),
+    "experts, 2 small stages": ("qwen3_moe-slice", 2, 2048, {"batch_size": 6}),
     # The memory model was fitted to none of the rest.
+    "unfitted: 13b, old card, 2 x 7 GiB": (
+        "13b", 2, 1024, {"dtype": "float16", "max_memory": "7GiB", "batch_size": 8}
+    ),
+    "unfitted: 7b int8, 5 + 4 GiB": (
+        "7b", 2, 1536, {"quantization": "int8", "max_memory": "5GiB,4GiB", "batch_size": 12}
+    ),
+    "unfitted: qwen3 experts, 2 x 20 GiB": (
+        "qwen3_moe", 2, 1024, {"max_memory": "20GiB", "batch_size": 24}
+    ),
+    "unfitted: mixtral, mixed lengths": (
+        "mixtral-slice", 2, 0, {"max_memory": "12GiB", "batch_size": 48}
+    ),
+    "unfitted: gptj": ("gptj-slice", 2, 2048, {"batch_size": 12}),
     "unfitted: 8b, graphs, 3 x 8 GiB": (
         "8b", 3, 1024, GRAPHS | {"max_memory": "8GiB", "micro_batch_tokens": 3072, "batch_size": 18}
     ),
@@ -202,6 +231,7 @@ def main() -> None:
     world, found = World(Sentinel()), []
     for label, (shape, num_stages, length, changes) in CASES.items():
         if any(part in label for part in args.only):
+            pretend_old_card(OLD in label)
             with tempfile.TemporaryDirectory() as scratch:
                 job = make_job(Path(scratch), shape, num_stages, length, changes)
             found.append({"label": label, **compare(job, num_stages, world)})

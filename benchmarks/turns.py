@@ -39,10 +39,7 @@ class Command(NamedTuple):
 def training(
     options: dict[str, Any], num_ranks: int, gib: float, shares: bool, old_card: bool = False
 ) -> Command:
-    """launch/train.py. If it `shares` the card while it plans, it plans from the catalogue.
-
-    As on an `old_card`, it has no Triton, and no cuDNN or flash attention.
-    """
+    """launch/train.py. If it `shares` the card while it plans, it plans from the catalogue."""
     marks = ["--catalogue"] * shares + ["--old_card"] * old_card
     arguments = ["-m", __spec__.name, *marks, "launch/train.py", *ranks.flags(options)]
     return Command(arguments, num_ranks, gib=gib)
@@ -113,11 +110,12 @@ def _alone(run: _Run, others: list[_Run]) -> str | None:
 
 def _be_a_command() -> None:
     prepare_libraries()
-    import torch._inductor.compile_fx
+    import torch._inductor.compile_fx  # noqa: F401
 
     from engine.commands import layout, loop, train  # noqa: F401
-    from engine.kernels import support
     from engine.planning import catalogue
+
+    from .old_card import pretend_old_card
 
     def estimate(world: Any, profile: Any, loader: Any, workload: Any, options: Any) -> Any:
         return profile.with_timings(catalogue.estimate([c.name for c in profile.cards], workload))
@@ -131,10 +129,8 @@ def _be_a_command() -> None:
     while sys.argv[0].startswith("--"):
         if sys.argv.pop(0) == "--catalogue":
             layout.measure = estimate  # type: ignore[assignment]
-            continue
-        support.find_spec = lambda name: None  # type: ignore[assignment, misc]
-        torch.backends.cuda.enable_cudnn_sdp(False)
-        torch.backends.cuda.enable_flash_sdp(False)
+        else:
+            pretend_old_card(True)
     input()
     runpy.run_path(sys.argv[0], run_name="__main__")
 

@@ -1,9 +1,11 @@
 """The memory model against peaks that `benchmarks.stages_alone` measured, and against autograd."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
-from benchmarks.stages_alone import CASES, make_job
+from benchmarks.stages_alone import CASES, OLD, make_job
 from engine.commands.job import Job, packed
 from engine.config import Options
 from engine.model.stages import Decoder
@@ -27,6 +29,11 @@ MEASURED = {
     "1b, 8,8,0": ("1f1b 8,8,0 3072 full", (5942, 3938, 982)),
     "wide vocabulary, head alone": ("1f1b 21,21,0 1536 full", (14254, 9230, 2482)),
     "gemma2, head alone": ("1f1b 4,4,0 4096 none", (11984, 6614, 2622)),
+    "13b int8, 12 + 6 GB, offloaded": ("v 15,6,5,14 4096 none", (10604, 4694)),
+    "7b, r=128, dropout, float16, old card": ("1f1b 19,13 2048 none", (13976, 10854)),
+    "8b, old card, mixed lengths": ("1f1b 17,15 2048 none", (8152, 8450)),
+    "1b, 3 small stages": ("1f1b 6,6,4 4096 none", (1880, 1240, 1520)),
+    "experts, 2 small stages": ("1f1b 2,2 4096 none", (3404, 2706)),
     "unfitted: 8b, graphs, 3 x 8 GiB": ("1f1b 10,11,11 3072 full", (6794, 6928, 6744)),
     "unfitted: 13b int8, graphs, gpipe": ("gpipe 20,20 768 full", (16202, 16202)),
     "unfitted: 1b, graphs, mixed lengths": ("1f1b 9,7 2560 full", (5378, 2476)),
@@ -41,6 +48,8 @@ def test_a_plan_covers_the_measured_peak_by_a_tenth_at_most(case, tmp_path):
     options = options | {"schedule": schedule, "partition": partition, "cuda_graphs": graphs}
     job = make_job(tmp_path, shape, stages, length, options | {"micro_batch_tokens": int(row)})
     profile = catalogue.estimate(["h100"] * stages, job.workload)
+    cards = tuple(replace(card, fast=OLD not in case) for card in profile.cards)
+    profile = replace(profile, cards=cards)
     # The stages ran without NCCL, so its share of the context is given back to their limits.
     nccl = profile.cards[0].context_bytes - catalogue.context_bytes("h100", linked=False)
     profile = profile.with_memory([limit and limit + nccl for limit in job.memory_limits])
@@ -49,8 +58,10 @@ def test_a_plan_covers_the_measured_peak_by_a_tenth_at_most(case, tmp_path):
 
 
 @pytest.mark.parametrize("family", ["mistral", "qwen3", "gemma2", "gemma3_text"])
-def test_a_plain_layer_keeps_about_what_is_planned(family, tmp_path):
-    options = Options(model_name_or_path=str(tiny.write_family(tmp_path, family)), lora_r=4)
+@pytest.mark.parametrize("dropout", [0, 0.1])
+def test_a_plain_layer_keeps_about_what_is_planned(family, dropout, tmp_path):
+    model = str(tiny.write_family(tmp_path, family))
+    options = Options(model_name_or_path=model, lora_r=4, lora_dropout=dropout)
     job = Job(options, 1, "bfloat16", None)
     layer = Decoder(job.loader(cpu := torch.device("cpu"), None), 1, False)
 

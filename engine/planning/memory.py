@@ -48,7 +48,8 @@ class Footprint:
         hidden32 = model.hidden * tokens * 4
         dropped = (5 * hidden + query + mlp) * model.dropout
         # The gate and up matrices, expanded together, are the largest matrix in use.
-        stacked = 2 * model.mlp * model.hidden * value
+        wide = 1 + model.gated
+        stacked = wide * model.mlp * model.hidden * value
         expanded = 0 if model.quantization == "none" else stacked
         logits = min(tokens, HEAD_CHUNK_TOKENS) * model.vocabulary
 
@@ -58,32 +59,35 @@ class Footprint:
         self.state = int(model.adapter_weights * model.optimizer_bytes)
         self.layer = model.layer_bytes + 8 * model.adapter_weights + self.state + model.cache_bytes
         """A layer's weights, adapters, gradients and optimizer state."""
-        self.loading = 2 * stacked
+        self.loading = 4 * model.mlp * model.hidden * value
         self.pool = 2 * hidden + POOL_BYTES + max(stacked, 2 * mlp) // 5
         """What a graph's pool adds to its tensors: two buffers, and its largest tensor's holes."""
         if fast:  # the input, and the outputs of matmuls and attention
-            self.kept = self.least + hidden + 2 * query + 2 * key + 2 * mlp + query // 32
+            self.kept = self.least + hidden + 2 * query + 2 * key + wide * mlp + query // 32
             self.kept += 2 * hidden * model.normed_outputs  # the MLP's, and about as much in holes
             self.workspace = max(3 * mlp, expanded + mlp + hidden) + 2 * hidden + dropped
             self.workspace = max(self.workspace, 12 * keys * model.key_width + 6 * query)
             self.head_kept = 2 * hidden
             self.head_workspace = max(self.logits + hidden, 2 * hidden)
         else:
-            self.kept = 2 * hidden32 + 2 * hidden + 5 * query + 4 * mlp + dropped * 3 // 2
+            # Adapters keep their inputs, or under dropout a copy and a mask each; and their casts.
+            adapters = dropped + dropped // value if model.dropout else 2 * hidden + mlp
+            adapters += self.least - hidden + 3 * value * model.adapter_weights // 2
+            self.kept = 2 * hidden32 + 5 * query + 3 * mlp + adapters
             self.kept += 2 * hidden32 * model.normed_outputs
             self.kept += (query + key) * 4 // value * model.normed_keys
-            self.workspace = 4 * mlp + 3 * expanded // 2 + hidden + 6 * mlp * model.dropout
+            hashes = 3 * 4 * mlp // value * model.dropout
+            self.workspace = max(2 * mlp, 3 * expanded // 2, hashes) + mlp + hidden
             self.kept += 2 * max(0, keys - tokens) * model.query_width * value
             self.workspace += 2 * keys * model.query_width * value
             logits *= value if value == 4 else value + 4
             self.head_kept = hidden32 + hidden
             self.head_workspace = max(logits + 2 * hidden, 4 * hidden32 + hidden)
         if copies := model.active_experts * hidden:  # of the tokens, for their experts
-            self.kept += 0 if fast else copies + mlp + value * model.adapter_weights
-            self.workspace += 3 * copies + 6 * model.adapter_weights
-            self.workspace += min(EXPANDED_EXPERTS_BYTES, value * model.idle_weights) * (
-                expanded > 0
-            )
+            self.kept += 0 if fast else copies + mlp
+            experts = min(EXPANDED_EXPERTS_BYTES, value * model.idle_weights) * (expanded > 0)
+            self.workspace = max(self.workspace, experts + mlp + hidden) + copies * (3 - 2 * fast)
+            self.workspace += 2 * value * model.adapter_weights
         if model.dora:  # each matmul's output is kept, and scaled into a copy
             self.kept += hidden if fast else 3 * (2 * hidden + query + 2 * key + 2 * mlp)
             self.workspace += 2 * mlp
@@ -154,6 +158,12 @@ class Footprint:
             rows = min(HEAD_SLICE_ROWS, self.model.vocabulary) + 2 * HEAD_CHUNK_TOKENS
             fetched += 2 * rows * self.model.hidden * self.model.value_bytes
         return max(working + transfers, self.loading * has_layers) + fetched + LIBRARY_BYTES
+
+    def least_holes(self, chunks: Sequence[Chunk]) -> int:
+        """What the allocator loses even in a small stage, as its largest tensors come and go."""
+        count = sum(chunk.num_layers > 0 for chunk in chunks)
+        head = 3 * self.logits // 4 * chunks[-1].has_head
+        return count and max(head, count * 2 * self.workspace // 5)
 
     def _tables(self, count: int) -> int:
         return (min(count, 1) if self.model.tied else count) * self.model.table_bytes

@@ -62,6 +62,11 @@ class ModelShape:
         return self.vocabulary * self.hidden * self.value_bytes
 
     @property
+    def gated(self) -> bool:
+        """Whether the MLP has a third matrix."""
+        return self.layer_weights > 2 * self.hidden * (self.query_width + self.key_width + self.mlp)
+
+    @property
     def exact_weights(self) -> int:
         """The values of a layer that the forward pass does not round to 8 bits."""
         sensitive = self.layer_weights - 2 * self.hidden * self.mlp
