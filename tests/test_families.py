@@ -152,6 +152,12 @@ def test_what_cannot_be_staged_is_refused(tmp_path, family):
         job_of(tmp_path)
 
 
+def test_a_family_with_attention_of_its_own_is_told_so(tmp_path):
+    AutoConfig.for_model("gpt_neo").save_pretrained(tmp_path)
+    with pytest.raises(UserError, match="its attention cannot be replaced"):
+        job_of(tmp_path)
+
+
 def test_other_kinds_of_checkpoint_are_named(tmp_path):
     (tmp_path / "model.gguf").touch()
     with pytest.raises(UserError, match="is GGUF"):

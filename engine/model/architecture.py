@@ -42,7 +42,10 @@ class Architecture:
         except UserError:
             raise
         except Exception as error:  # a family's own code may raise anything
-            raise self.refusal(f"it cannot be built in stages ({first_line(error)})") from None
+            reason = f"it cannot be built in stages ({first_line(error)})"
+            if error.args == (ATTENTION,):  # it looks its attention up in a table of its own
+                reason = "its attention cannot be replaced in this version of transformers"
+            raise self.refusal(reason) from None
 
     def _find_parts(self, skeleton: Any) -> None:
         self.skeleton = skeleton
