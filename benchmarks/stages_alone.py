@@ -102,7 +102,6 @@ CASES: dict[str, tuple[str, int, int, dict[str, Any]]] = {
     "unfitted: mixtral, mixed lengths": (
         "mixtral-slice", 2, 0, {"max_memory": "12GiB", "batch_size": 48}
     ),
-    "unfitted: gptj": ("gptj-slice", 2, 2048, {"batch_size": 12}),
     "unfitted: 8b, graphs, 3 x 8 GiB": (
         "8b", 3, 1024, GRAPHS | {"max_memory": "8GiB", "micro_batch_tokens": 3072, "batch_size": 18}
     ),

@@ -27,7 +27,6 @@ SHAPES = {
     "mistral-slice": (8, 4096, 14336, 32, 8, 32768),
     "qwen3-slice": (8, 4096, 12288, 32, 8, 151936),
     "gemma2-slice": (8, 3584, 14336, 16, 8, 256000),
-    "gptj-slice": (12, 4096, 16384, 16, 16, 50400),
     "mixtral-slice": (8, 4096, 14336, 32, 8, 32000),
     "qwen3_moe": (48, 2048, 6144, 32, 4, 151936),
     "qwen3_moe-slice": (4, 2048, 6144, 32, 4, 151936),
@@ -39,11 +38,10 @@ FAMILIES: dict[str, dict[str, Any]] = {
     "mistral": {},
     "qwen3": {},
     "gemma2": {"head_dim": 256},
-    "gptj": {},
     "mixtral": {},
     "qwen3_moe": {"head_dim": 128, "num_experts": 128, "moe_intermediate_size": 768},
 }
-"""Mistral 7B, Qwen3 8B, Gemma 2 9B, GPT-J, Mixtral 8x7B, Qwen3 30B-A3B. The rest are Llamas."""
+"""Mistral 7B, Qwen3 8B, Gemma 2 9B, Mixtral 8x7B and Qwen3 30B-A3B. The rest are Llamas."""
 
 
 def stored_as(method: str, bits: int) -> dict[str, Any]:
