@@ -1,20 +1,18 @@
 """The planner against real ranks: its predictions, and its choice beside layouts picked by hand.
 
 The planner has only timed single layers, so it was fitted to none of these layouts. A shared host's
-speed drifts by more than the planner errs, and its other tenants only ever add time. So the list
-runs many times over, in a new order each round, and a time is the lower quartile: of a layout's
-steps, and of its plans under every timing made. Each run's own error is saved beside them.
+speed drifts by more than the planner errs. So the layouts take their steps in turn, the layers are
+timed again and again between those, and medians are compared.
 """
 
-import random
+import os
+import statistics
 import tempfile
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
-
-import numpy as np
-import torch
 
 from engine.commands.job import Job
 from engine.config import Options
@@ -22,10 +20,11 @@ from engine.data.dataset import stored_rows
 from engine.planning.planner import replay
 from engine.planning.profiles import Profile, Timings, read_profile
 
-from . import ranks, results
+from . import forks, ranks, results, side_by_side
 from .workloads import write_config, write_rows
 
 LENGTH, BATCH_SIZE = 128, 16
+STEPS_BETWEEN_TIMINGS = 5
 SHORT, LONG = {"micro_batch_tokens": LENGTH}, {"micro_batch_tokens": 4 * LENGTH}
 LAYOUTS: dict[str, dict[str, Any]] = {
     "auto partition": {"schedule": "1f1b"},
@@ -44,33 +43,49 @@ LAYOUTS: dict[str, dict[str, Any]] = {
     "v 2,3,3,0": {"partition": "2,3,3,0", "schedule": "v"},
     "naive 4,4": {"partition": "4,4", "schedule": "naive"},
 }
-"""Those that start with auto time the layers. The others plan from the last such profile."""
 
 
-def run_rounds(common: dict[str, Any], count: int, folder: Path) -> dict[str, list[Any]]:
-    """The options of each layout's runs. Each run has ranks of its own, as a user's has."""
-    runs: dict[str, list[Any]] = {label: [] for label in LAYOUTS}
-    order, draw, profile = list(LAYOUTS), random.Random(0), ""
-    for turn in range(count):
-        for label in order:
-            run = common | LAYOUTS[label] | {"output_dir": str(folder / str(turn) / label)}
-            if label.startswith("auto"):
-                profile = str(Path(run["output_dir"], "profile.json"))
-            else:
-                run["profile"] = profile
-            ranks.train_each(2, [run], gpu=torch.cuda.device_count() > 1, times_anew=True)
-            runs[label].append(run)
-        draw.shuffle(order)
-    return runs
+def time_layers(common: dict[str, Any], file: Path) -> Profile:
+    """As a run's ranks do at its launch."""
+    line = ranks.flags(common | {"output_dir": file.with_suffix("")})
+    ranks.check(ranks.wait(forks.start(2, "train", [line], prepare=partial(_only_time, file))))
+    return read_profile(file)
 
 
-def profile_of(run: dict[str, Any]) -> Profile:
-    return read_profile(Path(run["output_dir"], "profile.json"))
+def _only_time(file: Path) -> None:
+    from engine.commands import layout
+    from engine.runtime import measure
+
+    def measure_and_leave(world: Any, *arguments: Any) -> None:
+        profile = measure.measure(world, *arguments)
+        if world.rank == 0:
+            file.write_text(profile.to_json())
+        world.barrier()
+        os._exit(0)
+
+    measure.cache_folder = lambda: Path(os.devnull)
+    layout.measure = measure_and_leave  # type: ignore[assignment]
+
+
+def launch_all(common: dict[str, Any], num_steps: int, folder: Path) -> tuple[Any, list[Timings]]:
+    """Each layout's options, and the timings made between the steps. All plan from one before."""
+    folder.mkdir()
+    time_layers(common, profile := folder / "profile.json")
+    runs = {
+        label: common | layout | {"profile": str(profile), "output_dir": str(folder / label)}
+        for label, layout in LAYOUTS.items()
+    }
+    timings = [
+        time_layers(common, folder / f"{index}.json").cards[0].timings
+        for index, _ in enumerate(side_by_side.train(2, list(runs.values()), num_steps))
+        if index % STEPS_BETWEEN_TIMINGS == 0
+    ]
+    return runs, timings
 
 
 def predictions(run: dict[str, Any], timings: list[Timings]) -> Iterator[float]:
     """The step of the plan that the run made, under each of the timings."""
-    options, own = Options(**run), profile_of(run)
+    options, own = Options(**run), read_profile(Path(run["output_dir"], "profile.json"))
     job = Job(options, 2, own.model.dtype, stored_rows(options))
     plan = job.plan(own, compares=False).plan
     for each in timings:
@@ -79,24 +94,24 @@ def predictions(run: dict[str, Any], timings: list[Timings]) -> Iterator[float]:
 
 
 def summary(label: str, runs: list[dict[str, Any]], timings: list[Timings]) -> dict[str, Any]:
-    outcomes = [ranks.outcome(Path(run["output_dir"])) for run in runs]
-    measured = [each["step_seconds"] for each in outcomes]
-    predicted = [list(predictions(run, timings)) for run in runs]
-    seconds = np.quantile(measured, 0.25)
+    folders = [Path(run["output_dir"]) for run in runs]
+    measured = [line["step_seconds"] for each in folders for line in ranks.metrics(each)[1:]]
+    predicted = [seconds for run in runs for seconds in predictions(run, timings)]
+    seconds = statistics.median(measured)
     return {
         "label": label,
         "tokens_per_second": LENGTH * BATCH_SIZE / seconds,
-        "note": f"predicted time {np.quantile(predicted, 0.25) / seconds - 1:+.1%}",
+        "note": f"predicted time {statistics.median(predicted) / seconds - 1:+.1%}",
         "step_seconds": measured,
         "predicted_seconds": predicted,
-        "own_errors": [e["plan"]["step_seconds"] / e["step_seconds"] - 1 for e in outcomes],
-        "plans": [each["plan"] for each in outcomes],
+        "plans": [ranks.outcome(each)["plan"] for each in folders],
     }
 
 
 def main() -> None:
     parser = results.command_line(__doc__)
-    parser.add_argument("--rounds", type=int, default=12)
+    parser.add_argument("--launches", type=int, default=3)
+    parser.add_argument("--steps", type=int, default=6)
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
@@ -105,12 +120,10 @@ def main() -> None:
             "dataset_name": str(write_rows(scratch / "rows", BATCH_SIZE, LENGTH, "heavy-head")),
             "random_weights": True,
             "batch_size": BATCH_SIZE,
-            "max_steps": 2,
         }
-        runs = run_rounds(common, args.rounds, scratch)
-        timed = (run for each in runs.values() for run in each if "profile" not in run)
-        timings = [profile_of(run).cards[0].timings for run in timed]
-        found = [summary(label, each, timings) for label, each in runs.items()]
+        launches = [launch_all(common, args.steps, scratch / str(n)) for n in range(args.launches)]
+        timings = [each for _, made in launches for each in made]
+        found = [summary(name, [runs[name] for runs, _ in launches], timings) for name in LAYOUTS]
     results.save_rates(args.output / "layouts", "8 layers and a heavy head on 2 ranks", found)
     results.show(found)
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from . import peer, ranks, results
+from . import peer, ranks, results, side_by_side
 from .turns import Command, add_sharing_option, in_turn, training
 from .workloads import write_checkpoint, write_config, write_rows
 
@@ -56,8 +56,10 @@ def main() -> None:
                     [training(run, args.ranks, 8 * args.ranks + 8, True) for run in runs], args.room
                 )
             )
+        elif num_cards:
+            ranks.train_each(args.ranks, runs, gpu=True)
         else:
-            ranks.train_each(args.ranks, runs, gpu=num_cards > 0)
+            list(side_by_side.train(args.ranks, runs, args.steps))
         found = [{"label": name, **ranks.outcome(Path(scratch, name))} for name in names]
         title = f"{args.shape} shape on {args.ranks} {where}, {args.micro_batches} micro-batches"
         results.save_steps(args.output / f"overlap_{args.ranks}_steps.png", title, traces)

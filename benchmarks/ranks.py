@@ -56,37 +56,28 @@ def wait(ranks: Sequence[Any]) -> list[int | None]:
 
 
 def run(num_ranks: int, command: Sequence[str], gpu: bool) -> None:
-    _check(wait(start(num_ranks, command, gpu)))
+    check(wait(start(num_ranks, command, gpu)))
 
 
 def flags(options: dict[str, Any]) -> list[str]:
     return [f"--{name}={value}" for name, value in options.items()]
 
 
-def train_each(
-    num_ranks: int, runs: Sequence[dict[str, Any]], gpu: bool, times_anew: bool = False
-) -> None:
+def train_each(num_ranks: int, runs: Sequence[dict[str, Any]], gpu: bool) -> None:
     """One launch for all, which spares the imports between runs."""
     lines = list(map(flags, runs))
     if not gpu:
-        prepare = _keep_no_timings if times_anew else None
-        _check(wait(forks.start(num_ranks, "train", lines, prepare=prepare)))
+        check(wait(forks.start(num_ranks, "train", lines)))
         return
     with tempfile.NamedTemporaryFile("w", suffix=".json") as file:
-        json.dump([lines, times_anew], file)
+        json.dump(lines, file)
         file.flush()
         run(num_ranks, ["-m", "benchmarks.ranks", file.name], gpu)
 
 
-def _check(codes: list[int | None]) -> None:
+def check(codes: list[int | None]) -> None:
     if any(codes):
         raise RuntimeError(f"the ranks ended with {codes}")
-
-
-def _keep_no_timings() -> None:
-    from engine.runtime import measure
-
-    measure.cache_folder = lambda: Path(os.devnull)
 
 
 def metrics(folder: Path) -> list[dict[str, Any]]:
@@ -111,7 +102,4 @@ def outcome(folder: Path) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    command_lines, anew = json.loads(Path(sys.argv[1]).read_text())
-    if anew:
-        _keep_no_timings()
-    run_rank("train", *command_lines)
+    run_rank("train", *json.loads(Path(sys.argv[1]).read_text()))

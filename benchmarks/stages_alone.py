@@ -89,12 +89,26 @@ CASES: dict[str, tuple[str, int, int, dict[str, Any]]] = {
     ),
     "1b, 3 small stages": ("1b", 3, 1024, {"partition": "6,6,4", "recompute": "full"}),
     "experts, 2 small stages": ("qwen3_moe-slice", 2, 2048, {"batch_size": 6}),
-    # The memory model was fitted to none of the rest.
-    "unfitted: 13b, old card, 2 x 7 GiB": (
+    "13b, old card, 2 x 7 GiB": (
         "13b", 2, 1024, {"dtype": "float16", "max_memory": "7GiB", "batch_size": 8}
     ),
-    "unfitted: 7b int8, 5 + 4 GiB": (
+    "7b int8, 5 + 4 GiB": (
         "7b", 2, 1536, {"quantization": "int8", "max_memory": "5GiB,4GiB", "batch_size": 12}
+    ),
+    # The model was fitted to none of the rest.
+    "unfitted: 8b int8, gpipe, 2 x 5 GiB": (
+        "8b", 2, 1024, {"quantization": "int8", "schedule": "gpipe", "max_memory": "5GiB"}
+        | {"batch_size": 8},
+    ),
+    "unfitted: 7b 16-bit, v, 2 x 6 GiB": (
+        "7b", 2, 2048, {"quantization": "none", "schedule": "v", "max_memory": "6GiB"}
+        | {"batch_size": 6},
+    ),
+    "unfitted: 13b, 2 x 4 GiB, mixed lengths": (
+        "13b", 2, 0, {"max_memory": "4GiB", "batch_size": 24}
+    ),
+    "unfitted: 7b, old card, 3 x 4 GiB": (
+        "7b", 3, 768, {"dtype": "float16", "max_memory": "4GiB", "batch_size": 12}
     ),
     "unfitted: qwen3 experts, 2 x 20 GiB": (
         "qwen3_moe", 2, 1024, {"max_memory": "20GiB", "batch_size": 24}
@@ -146,7 +160,7 @@ def run_stage(job: Job, plan: Plan, stage: int, batches: Any, device: torch.devi
     alone.try_out(job.workload)  # as a run does: memory is planned for the fullest step
     rounds = []
     # The first rounds warm up and capture. A short step follows the host's jitter, so is repeated.
-    for _ in range(1 + plan.cuda_graphs + (3 if plan.step_seconds < 1 else 1)):
+    for _ in range(1 + plan.cuda_graphs + (3 if plan.step_seconds < 2 else 1)):
         executor.run(batches, NoNeighbours(alone.allocate), 1.0)
         start = meter.mark()
         if optimizer:

@@ -34,7 +34,7 @@ MEASURED = {
     "8b, old card, mixed lengths": ("1f1b 17,15 2048 none", (8152, 8450)),
     "1b, 3 small stages": ("1f1b 6,6,4 4096 none", (1880, 1240, 1520)),
     "experts, 2 small stages": ("1f1b 2,2 4096 none", (3404, 2706)),
-    "unfitted: 13b, old card, 2 x 7 GiB": ("interleaved 10,10,10,10 2048 none", (5944, 5824)),
+    "13b, old card, 2 x 7 GiB": ("interleaved 10,10,10,10 2048 none", (5944, 5824)),
     "unfitted: qwen3 experts, 2 x 20 GiB": ("v 10,11,12,15 8192 none", (18680, 17934)),
     "unfitted: mixtral, mixed lengths": ("v 2,2,2,2 4096 none", (10230, 9690)),
     "unfitted: 8b, graphs, 3 x 8 GiB": ("1f1b 10,11,11 3072 full", (6794, 6928, 6744)),

@@ -15,7 +15,8 @@ from ..kernels.host import pinned
 
 
 @cache
-def _copy_stream(device: torch.device) -> torch.cuda.Stream:
+def _copy_stream(device: torch.device, lasting: bool) -> torch.cuda.Stream:
+    """Weights have their own: the link runs both ways at once, so activations need not queue."""
     return torch.cuda.Stream(device)
 
 
@@ -24,7 +25,8 @@ class Stowed:
 
     def __init__(self, tensors: Iterable[Tensor], lasting: bool) -> None:
         self._storages = [tensor.untyped_storage() for tensor in tensors]
-        self._device = self._storages[0].device
+        self._device = device = self._storages[0].device
+        self._stream = _copy_stream(device, lasting) if device.type == "cuda" else None
         sizes = [storage.nbytes() for storage in self._storages]
         if lasting:
             host = pinned(sum(sizes), self._device)
@@ -58,7 +60,7 @@ class Stowed:
         self._is_here = False
 
     def _copy(self, copy: Callable[[Tensor, Tensor], Any]) -> None:
-        stream = _copy_stream(self._device) if self._device.type == "cuda" else None
+        stream = self._stream
         if stream:  # queued kernels may still be using this memory, as these tensors' or as others'
             stream.wait_stream(torch.cuda.current_stream(self._device))
         with torch.cuda.stream(stream):

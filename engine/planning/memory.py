@@ -163,7 +163,10 @@ class Footprint:
         """What the allocator loses even in a small stage, as its largest tensors come and go."""
         count = sum(chunk.num_layers > 0 for chunk in chunks)
         head = 3 * self.logits // 4 * chunks[-1].has_head
-        return count and max(head, count * 2 * self.workspace // 5)
+        # Offloading one more layer must never take more room than it frees.
+        fetched = min(2.5, sum(chunk.offload.num_layers for chunk in chunks) - IN_TRANSIT)
+        weights = int(fetched * self.model.layer_bytes)
+        return count and max(head, weights, count * 2 * self.workspace // 5)
 
     def _tables(self, count: int) -> int:
         return (min(count, 1) if self.model.tied else count) * self.model.table_bytes

@@ -27,6 +27,9 @@ class Offload(NamedTuple):
     head: bool = False
 
 
+RESIDENT = Offload()
+
+
 class Allowance(NamedTuple):
     """How far the planner may go, and what the user has put in host memory already."""
 

@@ -3,12 +3,13 @@
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Sequence
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from itertools import chain
 from typing import NamedTuple
 
 from .memory import ALLOCATOR_SHARE, UNEVEN_ALLOCATOR_SHARE, Chunk, Footprint
-from .offload import Allowance, Level, Offload, Saving, savings
+from .offload import RESIDENT, Allowance, Level, Offload, Saving, savings
+from .passes import pass_seconds
 from .profiles import Card, Profile
 from .rows import Rows, Seconds
 from .schedules import Schedule, in_flight
@@ -17,7 +18,6 @@ from .workload import Workload
 
 Counts = Sequence[int]
 """A partition: the number of decoder layers in each chunk, in model order."""
-_RESIDENT = Offload()
 
 
 class Load(NamedTuple):
@@ -67,6 +67,8 @@ class Problem:
             profile.cards[stage * width : (stage + 1) * width] for stage in range(self.num_stages)
         ]
         """Each stage's cards, one per replica. The slowest and the smallest of them count."""
+        turns = self.num_chunks == self.num_stages and schedule.name != "gpipe"
+        self._passes = partial(pass_seconds, turns)
         self._loads: dict[tuple[int, ...], Load] = {}
         self._steps: dict[tuple[int, ...], float] = {}
         self._last_saving: dict[int, int] = {}
@@ -148,7 +150,7 @@ class Problem:
         for chunk, stage in zip(chunks, self.schedule.placement[: self.num_stages], strict=False):
             bound = max(bound, waited + loads[stage].seconds)
             rows = self._seconds[stage][0]
-            waited += _pass_seconds(chunk, rows[0])[0] + _pass_seconds(chunk, rows[-1])[1]
+            waited += self._passes(chunk, rows[0])[0] + self._passes(chunk, rows[-1])[1]
         return bound * self._pace(counts, bound) + self._update_seconds(counts)
 
     def _simulator(self, num_frozen_chunks: int) -> Simulator:
@@ -159,7 +161,7 @@ class Problem:
         token_bytes = self.model.hidden * self.model.value_bytes
 
         def of_row(row: int) -> list[float]:
-            passes = (_pass_seconds(chunk, self._seconds[stage][0][row]) for chunk, stage in chunks)
+            passes = (self._passes(chunk, self._seconds[stage][0][row]) for chunk, stage in chunks)
             return [*chain(*passes), self.link.seconds(self.rows.tokens[row] * token_bytes)]
 
         sizes = list(zip(self.rows.tokens, self.rows.supervised, strict=True))
@@ -227,7 +229,7 @@ class Problem:
     def _load(self, stage: int, counts: Counts, saving: Saving) -> Load:
         card, footprint, moments = self._memory[stage]
         chunks = self._cut(stage, counts, saving)
-        seconds = sum(sum(_pass_seconds(chunk, self._seconds[stage][1])) for chunk in chunks)
+        seconds = sum(sum(self._passes(chunk, self._seconds[stage][1])) for chunk in chunks)
         if self.rows.graphs:
             working = footprint.replaying(chunks, moments, self._even_rows)
         else:
@@ -246,7 +248,7 @@ class Problem:
         given, chunks = self.allowance.parts, []
         for chunk in self._chunks[stage]:
             count, is_first, is_last = counts[chunk], chunk == 0, chunk == self.num_chunks - 1
-            recomputed, offload = min(count, num_recomputed), _RESIDENT
+            recomputed, offload = min(count, num_recomputed), RESIDENT
             num_recomputed -= recomputed
             if given or level > Level.EMBEDDING or (level and is_first):
                 before = sum(counts[:chunk])
@@ -288,18 +290,3 @@ class Problem:
             layers = sum(chunk.num_layers for chunk in load.chunks)
             seconds.append(layers * (timings.update + reduction + away * state))
         return max(seconds)
-
-
-def _pass_seconds(chunk: Chunk, row: Seconds) -> tuple[float, float]:
-    """The forward and the backward pass."""
-    layers, recomputed, has_embedding, has_head, away = chunk
-    forward = layers * row.forward + has_embedding * row.embedding + has_head * row.head_forward
-    backward = (layers - recomputed) * row.backward + recomputed * row.recomputed_backward
-    backward += has_head * row.head_backward
-    if away is _RESIDENT:
-        return forward, backward
-    # Copies run beside compute, but for a pass's first, and for those of the two tables.
-    copies = away.num_layers * row.layer_copy + away.activations * layers * row.hidden_copy
-    first = min(copies, (away.num_layers > 0) * row.layer_copy + away.activations * row.hidden_copy)
-    tables = away.embedding * row.hidden_copy + away.head * row.head_copy
-    return max(forward + first, copies) + tables, max(backward + first, copies)

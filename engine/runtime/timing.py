@@ -94,6 +94,12 @@ def time_model(
 
     update, copy = _repeat(meter, update_and_copy, False)
     forward, kept, recomputed = map(tuple, of_one_layer(forward, backward))
+    if meter.on_gpu and not layer.fast and not recompute:
+        # Uncompiled, recomputing gives the host work that the card may have to wait for.
+        layer.recompute = True
+        there, _, _, back = _curves(world, sizes, time_row)
+        both = np.add(there, back) / LAYERS_IN_A_ROW
+        recomputed = tuple(np.maximum(both - forward, kept).tolist())
     return Timings(
         tuple(sizes), forward, kept, recomputed, embedding, head_forward, head_backward,
         update, of_one_layer(launch[0], launch[3]), PROBE_BYTES / copy, alone,

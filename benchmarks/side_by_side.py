@@ -1,0 +1,48 @@
+"""Runs on CPU ranks that take their steps in turn, so that a host's drift is the same to all."""
+
+import multiprocessing
+import random
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any
+
+from . import forks, ranks
+
+PATIENCE_SECONDS = 600
+"""For a launch, or for one step."""
+
+
+def train(num_ranks: int, runs: Sequence[dict[str, Any]], num_steps: int) -> Iterator[None]:
+    """Each has ranks of its own, which all wait whenever this yields: after each timed step."""
+    live, draw = [], random.Random(0)
+    try:
+        for run in runs:
+            barrier = multiprocessing.get_context("forkserver").Barrier(num_ranks + 1)
+            line = ranks.flags(run | {"max_steps": num_steps, "stall_seconds": 86400})
+            own = forks.start(num_ranks, "train", [line], prepare=partial(_take_turns, barrier))
+            live.append((barrier, own))
+            barrier.wait(PATIENCE_SECONDS)
+        for step in range(2, num_steps + 1):
+            for barrier, own in draw.sample(live, len(live)):
+                barrier.wait(PATIENCE_SECONDS)
+                barrier.wait(PATIENCE_SECONDS)
+                if step == num_steps:
+                    ranks.check(ranks.wait(own))
+                yield
+    finally:
+        for _, own in live:
+            for rank in own:
+                rank.kill()
+
+
+def _take_turns(barrier: Any) -> None:
+    from engine.commands.loop import Loop
+
+    def step_in_turn(self: Loop, step: int, run: Any = Loop._step) -> Any:
+        if step > 1:
+            barrier.wait()
+        record = run(self, step)
+        barrier.wait()
+        return record
+
+    Loop._step = step_in_turn  # type: ignore[method-assign]
