@@ -2,7 +2,7 @@
 
 The planner has only timed single layers, so it was fitted to none of these layouts. A shared host's
 speed drifts by more than the planner errs. So the layouts take their steps in turn, the layers are
-timed again and again between those, and medians are compared.
+timed again and again between those, and medians are compared. This takes 22 GiB of memory.
 """
 
 import os
@@ -111,7 +111,7 @@ def summary(label: str, runs: list[dict[str, Any]], timings: list[Timings]) -> d
 def main() -> None:
     parser = results.command_line(__doc__)
     parser.add_argument("--launches", type=int, default=3)
-    parser.add_argument("--steps", type=int, default=6)
+    parser.add_argument("--steps", type=int, default=7)
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)

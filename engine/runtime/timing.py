@@ -28,7 +28,7 @@ POINT_SECONDS = 0.35
 """The most time spent on repeats of one point, once it has had the least of them."""
 LEAST_REPEATS = 3
 LINEAR_SECONDS = 0.8
-"""Once one repeat takes this long, time is taken to be proportional to tokens."""
+"""Once one repeat takes this long, longer rows are worked out from the shorter ones."""
 LAYERS_IN_A_ROW = 4
 TUNING_TOKENS = 4096
 """Kernels are tuned for the length that is compiled first."""
@@ -166,8 +166,15 @@ def _curves(world: World, sizes: list[int], timed: Callable[[int], Times]) -> li
         if not points or sum(points[-1]) < LINEAR_SECONDS:
             with suppress(*[torch.OutOfMemoryError] * bool(points)):
                 point = timed(tokens)
-        points.append(point or tuple(each * tokens / sizes[index - 1] for each in points[-1]))
+        points.append(point or _extended(points, sizes[: index + 1]))
     return list(zip(*points, strict=True))
+
+
+def _extended(points: list[Times], sizes: list[int]) -> Times:
+    """At the last size, on a line: part of a pass, such as expanding weights, does not grow."""
+    first, start = (points[0], sizes[0]) if len(points) > 1 else (0.0, 0)
+    rise = np.maximum(0, np.subtract(points[-1], first)) / (sizes[-2] - start)
+    return tuple((points[-1] + rise * (sizes[-1] - sizes[-2])).tolist())
 
 
 def _repeat(meter: Meter, once: Probe, settle: bool) -> Times:
