@@ -95,18 +95,25 @@ CASES: dict[str, tuple[str, int, int, dict[str, Any]]] = {
     "7b int8, 5 + 4 GiB": (
         "7b", 2, 1536, {"quantization": "int8", "max_memory": "5GiB,4GiB", "batch_size": 12}
     ),
-    # The model was fitted to none of the rest.
-    "unfitted: 8b int8, gpipe, 2 x 5 GiB": (
+    "8b int8, gpipe, 2 x 5 GiB": (
         "8b", 2, 1024, {"quantization": "int8", "schedule": "gpipe", "max_memory": "5GiB"}
         | {"batch_size": 8},
     ),
-    "unfitted: 7b 16-bit, v, 2 x 6 GiB": (
+    "7b 16-bit, v, 2 x 6 GiB": (
         "7b", 2, 2048, {"quantization": "none", "schedule": "v", "max_memory": "6GiB"}
         | {"batch_size": 6},
     ),
-    "unfitted: 13b, 2 x 4 GiB, mixed lengths": (
+    "13b, 2 x 4 GiB, mixed lengths": (
         "13b", 2, 0, {"max_memory": "4GiB", "batch_size": 24}
     ),
+    # The model was fitted to none of the rest.
+    "unfitted: 13b int8, 7 + 5 GiB, mixed lengths": (
+        "13b", 2, 0, {"quantization": "int8", "max_memory": "7GiB,5GiB", "batch_size": 32}
+    ),
+    "unfitted: 8b 16-bit, 2 x 8 GiB": (
+        "8b", 2, 1024, {"quantization": "none", "max_memory": "8GiB", "schedule": "1f1b"}
+    ),
+    "unfitted: 7b, 2 x 3.5 GiB": ("7b", 2, 2048, {"max_memory": "3.5GiB", "batch_size": 8}),
     "unfitted: 7b, old card, 3 x 4 GiB": (
         "7b", 3, 768, {"dtype": "float16", "max_memory": "4GiB", "batch_size": 12}
     ),

@@ -89,7 +89,9 @@ def in_turn(commands: Sequence[Command], room_gib: float = 0) -> Iterator[tuple[
                 taken = [other.gib for other in live if other.has_room]
                 if not run.has_room and (not taken or sum(taken) + run.gib < room_gib):
                     run.proceed()
-            if due := next(filter(_Run.is_due, live), None):
+            # Ranks that were frozen within a transfer would go on spinning on the card.
+            can_freeze = all(r.is_due() for r in live if r.has_room and len(r.ranks) > 1)
+            if can_freeze and (due := next(filter(_Run.is_due, live), None)):
                 live.remove(due)
                 yield due.index, _alone(due, [run for run in live if run.has_room])
             time.sleep(0.05)

@@ -21,6 +21,8 @@ ALLOCATOR_SHARE = 0.055
 """What the allocator holds beyond the tensors, as a share of them."""
 UNEVEN_ALLOCATOR_SHARE = 0.08
 """The same where rows differ in length and have no pools of their own, and so leave holes."""
+FETCHING_HOLE_BYTES = 256 * 2**20
+"""The most that offloaded layers add to that, as they come and go among activations."""
 
 Moments = Collection[Sequence[int]]
 """The rows in flight in each of a stage's chunks, whenever the stage is fullest."""
@@ -159,14 +161,14 @@ class Footprint:
             fetched += 2 * rows * self.model.hidden * self.model.value_bytes
         return max(working + transfers, self.loading * has_layers) + fetched + LIBRARY_BYTES
 
-    def least_holes(self, chunks: Sequence[Chunk]) -> int:
-        """What the allocator loses even in a small stage, as its largest tensors come and go."""
+    def holes(self, chunks: Sequence[Chunk], usual: int) -> int:
+        """What the allocator loses: even in a small stage, as its largest tensors come and go."""
         count = sum(chunk.num_layers > 0 for chunk in chunks)
         head = 3 * self.logits // 4 * chunks[-1].has_head
         # Offloading one more layer must never take more room than it frees.
-        fetched = min(2.5, sum(chunk.offload.num_layers for chunk in chunks) - IN_TRANSIT)
-        weights = int(fetched * self.model.layer_bytes)
-        return count and max(head, weights, count * 2 * self.workspace // 5)
+        moving = min(1.5, max(0, sum(c.offload.num_layers for c in chunks) - IN_TRANSIT))
+        usual += min(FETCHING_HOLE_BYTES, int(moving * self.model.layer_bytes))
+        return max(usual, count and max(head, count * 2 * self.workspace // 5))
 
     def _tables(self, count: int) -> int:
         return (min(count, 1) if self.model.tied else count) * self.model.table_bytes

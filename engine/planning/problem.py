@@ -237,8 +237,7 @@ class Problem:
         weights = footprint.weights(chunks)
         other_rows = (self.rows.most - 1) * (self.num_stages > 1)
         tensors = weights + footprint.beside_weights(chunks, working, other_rows)
-        holes = max(int(self._reserve * tensors), footprint.least_holes(chunks))
-        peak = tensors + holes + card.context_bytes
+        peak = tensors + footprint.holes(chunks, int(self._reserve * tensors)) + card.context_bytes
         host = footprint.on_host(chunks, moments) if any(any(c.offload) for c in chunks) else 0
         return Load(chunks, seconds, weights, tensors, peak, max(0, peak - card.memory_bytes), host)
 
