@@ -22,7 +22,7 @@ def main() -> None:
     parser.add_argument("--shape", default="8b" if num_cards else "small")
     parser.add_argument("--length", type=int, default=2048 if num_cards else 256)
     parser.add_argument("--micro_batches", type=int, default=16)
-    parser.add_argument("--steps", type=int, default=4 if num_cards else 8)
+    parser.add_argument("--steps", type=int, default=4 if num_cards else 6)
     parser.add_argument("--schedules", nargs="+", default=["gpipe", "1f1b", "interleaved", "v"])
     add_sharing_option(parser)
     args = parser.parse_args()
