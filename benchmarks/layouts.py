@@ -110,8 +110,8 @@ def summary(label: str, runs: list[dict[str, Any]], timings: list[Timings]) -> d
 
 def main() -> None:
     parser = results.command_line(__doc__)
-    parser.add_argument("--launches", type=int, default=3)
-    parser.add_argument("--steps", type=int, default=7)
+    parser.add_argument("--launches", type=int, default=2)
+    parser.add_argument("--steps", type=int, default=9)
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)

@@ -2,9 +2,12 @@
 
 import multiprocessing
 import random
+import signal
 from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
+
+import psutil
 
 from . import forks, ranks
 
@@ -18,21 +21,30 @@ def train(num_ranks: int, runs: Sequence[dict[str, Any]], num_steps: int) -> Ite
     try:
         for run in runs:
             barrier = multiprocessing.get_context("forkserver").Barrier(num_ranks + 1)
-            line = ranks.flags(run | {"max_steps": num_steps, "stall_seconds": 86400})
+            line = ranks.flags(run | {"max_steps": num_steps})
             own = forks.start(num_ranks, "train", [line], prepare=partial(_take_turns, barrier))
             live.append((barrier, own))
             barrier.wait(PATIENCE_SECONDS)
+            _tell(own, signal.SIGSTOP)  # a waiting rank's threads would take 2% of a core
         for step in range(2, num_steps + 1):
             for barrier, own in draw.sample(live, len(live)):
+                _tell(own, signal.SIGCONT)
                 barrier.wait(PATIENCE_SECONDS)
                 barrier.wait(PATIENCE_SECONDS)
-                if step == num_steps:
+                if step < num_steps:
+                    _tell(own, signal.SIGSTOP)
+                else:
                     ranks.check(ranks.wait(own))
                 yield
     finally:
         for _, own in live:
             for rank in own:
                 rank.kill()
+
+
+def _tell(own: Sequence[forks.Rank], number: signal.Signals) -> None:
+    for rank in own:
+        psutil.Process(rank.pid).send_signal(number)
 
 
 def _take_turns(barrier: Any) -> None:
