@@ -223,7 +223,8 @@ def main() -> None:
             results.append({"label": label, **time_steps(step, rows, args.batch_size, int(size))})
         except torch.OutOfMemoryError:
             print(f"{label} does not fit.", file=sys.stderr)
-    print(json.dumps(results), flush=True)
+    if os.environ.get("RANK", "0") == "0":
+        print(json.dumps(results), flush=True)
     if torch.distributed.is_initialized():
         torch.distributed.barrier()
     os._exit(0)

@@ -92,19 +92,19 @@ CASES: dict[str, tuple[str, int, int, dict[str, Any]]] = {
     "13b, old card, 2 x 7 GiB": (
         "13b", 2, 1024, {"dtype": "float16", "max_memory": "7GiB", "batch_size": 8}
     ),
-    "7b int8, 5 + 4 GiB": (
-        "7b", 2, 1536, {"quantization": "int8", "max_memory": "5GiB,4GiB", "batch_size": 12}
+    "7b int8, 5 + 3.9 GiB": (
+        "7b", 2, 1536, {"quantization": "int8", "max_memory": "5GiB,3.9GiB", "batch_size": 12}
     ),
     "8b int8, gpipe, 2 x 5 GiB": (
         "8b", 2, 1024, {"quantization": "int8", "schedule": "gpipe", "max_memory": "5GiB"}
         | {"batch_size": 8},
     ),
-    "7b 16-bit, v, 2 x 6 GiB": (
-        "7b", 2, 2048, {"quantization": "none", "schedule": "v", "max_memory": "6GiB"}
+    "7b 16-bit, v, 2 x 5.6 GiB": (
+        "7b", 2, 2048, {"quantization": "none", "schedule": "v", "max_memory": "5.6GiB"}
         | {"batch_size": 6},
     ),
-    "13b, 2 x 4 GiB, mixed lengths": (
-        "13b", 2, 0, {"max_memory": "4GiB", "batch_size": 24}
+    "13b, 2 x 4.1 GiB, mixed lengths": (
+        "13b", 2, 0, {"max_memory": "4.1GiB", "batch_size": 24}
     ),
     # The model was fitted to none of the rest.
     "unfitted: 13b int8, 7 + 5 GiB, mixed lengths": (

@@ -16,7 +16,8 @@ from . import tiny
 
 MIB = 2**20
 CONTEXT_MIB = 860
-# The layout that ran, as far as its case leaves that open; and each stage's reserve on the H100.
+# The layout that ran, as far as its case leaves that open, with any stage's offloaded layers last;
+# and each stage's reserve on an H100 or H200.
 MEASURED = {
     "8b, 2 x 36 GiB, 16 rows": ("v 8,8,9,7 8192 none", (29578, 29490)),
     "13b int8, head alone": ("1f1b 40,0 8192 none", (53142, 782)),
@@ -29,16 +30,16 @@ MEASURED = {
     "1b, 8,8,0": ("1f1b 8,8,0 3072 full", (5942, 3938, 982)),
     "wide vocabulary, head alone": ("1f1b 21,21,0 1536 full", (14254, 9230, 2482)),
     "gemma2, head alone": ("1f1b 4,4,0 4096 none", (11984, 6614, 2622)),
-    "13b int8, 12 + 6 GB, offloaded": ("v 15,6,5,14 4096 none", (10604, 4694)),
+    "13b int8, 12 + 6 GB, offloaded": ("v 15,6,5,14 4096 none 6 5", (10424, 4474)),
     "7b, r=128, dropout, float16, old card": ("1f1b 19,13 2048 none", (13976, 10854)),
     "8b, old card, mixed lengths": ("1f1b 17,15 2048 none", (8152, 8450)),
     "1b, 3 small stages": ("1f1b 6,6,4 4096 none", (1880, 1240, 1520)),
     "experts, 2 small stages": ("1f1b 2,2 4096 none", (3404, 2706)),
     "13b, old card, 2 x 7 GiB": ("interleaved 10,10,10,10 2048 none", (5944, 5824)),
-    "7b int8, 5 + 4 GiB": ("1f1b 19,13 6144 none", (4092, 2934)),
-    "8b int8, gpipe, 2 x 5 GiB": ("gpipe 18,14 4096 none", (3894, 3766)),
-    "7b 16-bit, v, 2 x 6 GiB": ("v 8,9,8,7 6144 none", (4426, 4600)),
-    "13b, 2 x 4 GiB, mixed lengths": ("interleaved 11,10,10,9 3392 none", (2980, 2996)),
+    "7b int8, 5 + 3.9 GiB": ("1f1b 19,13 6144 none 12 12", (4092, 2934)),
+    "8b int8, gpipe, 2 x 5 GiB": ("gpipe 18,14 4096 none 9 10", (3894, 3766)),
+    "7b 16-bit, v, 2 x 5.6 GiB": ("v 8,9,8,7 6144 none 12 13", (4426, 4600)),
+    "13b, 2 x 4.1 GiB, mixed lengths": ("interleaved 11,10,10,9 3392 none 17 16", (2980, 2996)),
     "unfitted: qwen3 experts, 2 x 20 GiB": ("v 10,11,12,15 8192 none", (18680, 17934)),
     "unfitted: mixtral, mixed lengths": ("v 2,2,2,2 4096 none", (10230, 9690)),
     "unfitted: 8b, graphs, 3 x 8 GiB": ("1f1b 10,11,11 3072 full", (6794, 6928, 6744)),
@@ -51,7 +52,7 @@ MEASURED = {
 @pytest.mark.parametrize("case", MEASURED)
 def test_a_plan_covers_the_measured_peak_by_a_tenth_at_most(case, tmp_path):
     (shape, stages, length, options), (layout, reserved_mib) = CASES[case], MEASURED[case]
-    schedule, partition, row, graphs = layout.split()
+    schedule, partition, row, graphs, *offloaded = layout.split()
     options = options | {"schedule": schedule, "partition": partition, "cuda_graphs": graphs}
     job = make_job(tmp_path, shape, stages, length, options | {"micro_batch_tokens": int(row)})
     profile = catalogue.estimate(["h100"] * stages, job.workload)
@@ -60,7 +61,9 @@ def test_a_plan_covers_the_measured_peak_by_a_tenth_at_most(case, tmp_path):
     # The stages ran without NCCL, so its share of the context is given back to their limits.
     nccl = profile.cards[0].context_bytes - catalogue.context_bytes("h100", linked=False)
     profile = profile.with_memory([limit and limit + nccl for limit in job.memory_limits])
-    for load, reserved in zip(job.plan(profile, False).plan.loads, reserved_mib, strict=True):
+    loads = job.plan(profile, False).plan.loads
+    assert [str(load.num_offloaded) for load in loads if load.num_offloaded] == offloaded
+    for load, reserved in zip(loads, reserved_mib, strict=True):
         assert 1 <= (load.peak_bytes - nccl) / MIB / (reserved + CONTEXT_MIB) <= 1.1
 
 
