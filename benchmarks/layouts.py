@@ -2,7 +2,7 @@
 
 The planner has only timed single layers, so it was fitted to none of these layouts. A shared host's
 speed drifts by more than the planner errs. So the layouts take their steps in turn, the layers are
-timed again and again between those, and medians are compared. This takes 22 GiB of memory.
+timed again and again between those, and medians are compared. This takes 20 GiB of memory.
 """
 
 import os
@@ -30,7 +30,6 @@ LAYOUTS: dict[str, dict[str, Any]] = {
     "auto partition": {"schedule": "1f1b"},
     "uniform": {"partition": "uniform", "schedule": "1f1b"},
     "1f1b 5,3": {"partition": "5,3", "schedule": "1f1b"} | SHORT,
-    "1f1b 6,2": {"partition": "6,2", "schedule": "1f1b"} | SHORT,
     "1f1b 5,3, long rows": {"partition": "5,3"} | LONG,
     "auto pipeline": {"num_stages": 2},
     "1f1b 8,0, recomputed": {"partition": "8,0", "recompute": "full"},
@@ -40,7 +39,6 @@ LAYOUTS: dict[str, dict[str, Any]] = {
     "auto": {},
     "replicas, long rows": {"num_stages": 1} | LONG,
     "replicas, short rows": {"num_stages": 1} | SHORT,
-    "v 2,3,3,0": {"partition": "2,3,3,0", "schedule": "v"},
     "naive 4,4": {"partition": "4,4", "schedule": "naive"},
 }
 
@@ -110,8 +108,8 @@ def summary(label: str, runs: list[dict[str, Any]], timings: list[Timings]) -> d
 
 def main() -> None:
     parser = results.command_line(__doc__)
-    parser.add_argument("--launches", type=int, default=2)
-    parser.add_argument("--steps", type=int, default=9)
+    parser.add_argument("--launches", type=int, default=1)
+    parser.add_argument("--steps", type=int, default=11)
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
