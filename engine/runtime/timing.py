@@ -45,7 +45,7 @@ def time_model(
 ) -> Timings:
     """At rows of `sizes` tokens. Every rank must call this, with a loader of random weights."""
     model, meter, recompute = workload.model, Meter(world.device), options.recompute == "full"
-    (embedding,) = _curves(world, sizes, partial(_time_embedding, loader, Embedding(loader)))
+    (embedding,) = _curves(sizes, partial(_time_embedding, loader, Embedding(loader)), world)
     index = loader.adapters.weights_per_layer.index(model.adapter_weights)
     layer, head = Decoder(loader, index, recompute), Head(loader)
     passes = partial(_passes, loader, workload, head)
@@ -67,7 +67,7 @@ def time_model(
         host_lags = host_lags and times[0] < launch[0]
         return times
 
-    forward, head_forward, head_backward, backward = _curves(world, sizes, time_row)
+    forward, head_forward, head_backward, backward = _curves(sizes, time_row, world)
 
     alone = 1.0
     if not meter.on_gpu and world.size > 1:
@@ -97,7 +97,7 @@ def time_model(
     if meter.on_gpu and not layer.fast and not recompute:
         # Uncompiled, recomputing gives the host work that the card may have to wait for.
         layer.recompute = True
-        there, _, _, back = _curves(world, sizes, time_row)
+        there, _, _, back = _curves(sizes, time_row, None)  # a newer card's rank is not here
         both = np.add(there, back) / LAYERS_IN_A_ROW
         recomputed = tuple(np.maximum(both - forward, kept).tolist())
     return Timings(
@@ -157,11 +157,12 @@ def _share_alone(world: World, meter: Meter, once: Probe) -> float:
     return world.share(min(1.0, statistics.median(shares)))
 
 
-def _curves(world: World, sizes: list[int], timed: Callable[[int], Times]) -> list[Times]:
-    """Each of the times, at each size."""
+def _curves(sizes: list[int], timed: Callable[[int], Times], world: World | None) -> list[Times]:
+    """Each of the times, at each size. With a `world`, every rank must call this."""
     points: list[Times] = []
     for index, tokens in enumerate(sizes):
-        world.barrier()  # ranks that share a host slow each other, as they will in training
+        if world:
+            world.barrier()  # ranks that share a host slow each other, as they will in training
         point = None
         if not points or sum(points[-1]) < LINEAR_SECONDS:
             with suppress(*[torch.OutOfMemoryError] * bool(points)):
